@@ -1,0 +1,83 @@
+"""Running a checked call: select, launch on the right device, and move on from a kernel that fails."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnhub._inputs import CacheTensors, Options, Tensors
+from attnhub._problem import Problem, describe_cache
+from attnhub.checks import values
+from attnhub.plugin import Forward, Gradients
+from attnhub.routing import recomputation, recording, selector
+from attnhub.routing.decision import Decision
+
+_Result = TypeVar("_Result")
+
+
+def forward(problem: Problem, tensors: Tensors, options: Options) -> tuple[Forward, Decision]:
+    device, choice = tensors.q.device, options.choice
+    if problem.call == "packed" and (tensors.q.is_cpu or values.checking_requested(device)):
+        values.check_packed(tensors, options)
+    if tensors.seed is None:
+        return _serve(selector.select(problem, device, choice), "forward", tensors)
+    call = recomputation.identify(problem, tensors.seed)
+    repeated = recomputation.decision_to_repeat(call, problem, device, choice)
+    if repeated is not None:
+        return _serve(repeated, "forward", tensors)
+    result, decision = _serve(selector.select(problem, device, choice), "forward", tensors)
+    recomputation.remember(call, choice, decision.forward)
+    return result, decision
+
+
+def cache(tensors: CacheTensors, options: Options) -> Forward:
+    device = tensors.q.device
+    if tensors.q.is_cpu or values.checking_requested(device):
+        values.check_cache(tensors, options)
+    result, _ = _serve(selector.select(describe_cache(tensors, options), device, options.choice), "cache", tensors)
+    if tensors.k_new is not None:
+        torch.autograd.graph.increment_version((tensors.k_cache, tensors.v_cache))
+    return result
+
+
+def backward(decision: Decision, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
+    route = decision._route
+    d_lse = None if d_lse is None else d_lse.contiguous()
+    try:
+        run = route.backward_backend.backward
+        gradients = _on_device(route.device, run, route.problem, tensors, saved, d_out, d_lse)
+    except Exception as error:
+        if route.problem.dropout_p:  # no other backend can draw the same mask
+            raise
+        return backward(selector.after_failure(decision, "backward", error), tensors, saved, d_out, d_lse)
+    return gradients
+
+
+def _serve(decision: Decision, method: str, tensors: Tensors | CacheTensors) -> tuple[Forward, Decision]:
+    route = decision._route
+    if route.is_slow_path:
+        selector.warn_of_slow_path(decision)
+    try:
+        out, lse, rng_state = _on_device(route.device, getattr(route.forward_backend, method), route.problem, tensors)
+    except Exception as error:
+        return _serve(selector.after_failure(decision, "forward", error), method, tensors)
+    recording.note(decision)
+    return Forward(_canonical(out), _canonical(lse) if route.problem.needs_lse else None, rng_state), decision
+
+
+def _canonical(x: Tensor) -> Tensor:
+    """Contiguous, with the usual strides on axes of size 1 too, which `is_contiguous` ignores."""
+    strides, step = [], 1
+    for size in reversed(x.shape):
+        strides.append(step)
+        step *= size or 1
+    usual = tuple(reversed(strides))
+    return x if x.stride() == usual else x.contiguous().as_strided(x.shape, usual).detach()
+
+
+def _on_device(device: torch.device, run: Callable[..., _Result], *arguments: Any) -> _Result:
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return run(*arguments)
+    with torch.cuda.device(device):
+        return run(*arguments)

@@ -1,0 +1,29 @@
+"""The exceptions and warnings that attnhub raises, and help with wording them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UnsupportedError(RuntimeError):
+    """A well-formed call that none of the allowed backends can serve. The message has each one's reasons."""
+
+
+class SlowPathWarning(UserWarning):
+    """A GPU call that no fused kernel serves, so that it runs in plain PyTorch."""
+
+
+class BackendFailureWarning(UserWarning):
+    """A kernel failed to build or launch, and another backend took over."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to `name`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def summarize(error: BaseException) -> str:
+    """An exception as one short line. Compilers put the cause last, after the source they quote."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " ... ".join([lines[0], lines[-1]] if len(lines) > 1 else lines)
+    return f"{type(error).__name__}: {text[:300]}"

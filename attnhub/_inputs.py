@@ -1,0 +1,65 @@
+"""A checked call, split into tensors and options. Their fields, in order, are the arguments of the torch ops."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Tensors(NamedTuple):
+    """The tensors of a dense or packed call. The first five may have gradients.
+
+    Any strides for q, k, v, bias and mask. The others are contiguous: int32 for indices, and float32 (float64 if q
+    is) for sinks and slopes.
+    """
+
+    q: Tensor  # (B, Sq, H, D), or packed (tokens, H, D)
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None  # each axis that of (B, H, Sq, Sk), or 1
+    sinks: Tensor | None = None  # (H,)
+    alibi_slopes: Tensor | None = None  # (H,) or (B, H)
+    mask: Tensor | None = None  # shaped as bias; True keeps
+    key_start: Tensor | None = None  # (B,)
+    key_end: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None  # (B + 1,)
+    cu_seqlens_k: Tensor | None = None
+    seed: Tensor | None = None  # (2,) int32, drawn for dropout
+
+
+class CacheTensors(NamedTuple):
+    """The tensors of a cache call. The caches may have any strides and must never be copied."""
+
+    q: Tensor  # (B, Sq, H, D), or packed (tokens, H, D)
+    k_cache: Tensor  # (B, capacity, Hk, D), or (pages, page size, Hk, D)
+    v_cache: Tensor
+    cache_lengths: Tensor  # (B,), without the new tokens; negative for an idle slot
+    cache_starts: Tensor | None = None  # (B,)
+    page_table: Tensor | None = None  # (B, pages per sequence)
+    k_new: Tensor | None = None  # laid out as q
+    v_new: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    rotary_cos: Tensor | None = None  # (positions, rotary dim / 2)
+    rotary_sin: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Options(NamedTuple):
+    """What a call says besides its tensors."""
+
+    choice: str  # the backend text in force
+    scale: float | None
+    left: int | None  # the band: keys from p - left to p + right, None for open
+    right: int | None
+    softcap: float | None
+    returns_lse: bool
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    grad: bool = False
+    bias_grad: bool = False
+    sinks_grad: bool = False
+    lse_grad: bool = False
+    finite_cache: bool = False
+    rotary_interleaved: bool = False

@@ -1,0 +1,57 @@
+"""Every private torch and Python name that the hub relies on. tests/test_internals.py fails when one moves.
+
+The SDPA adapters also call private aten operators, which the conformance suite covers.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+
+def environment_reader(name: str) -> Callable[[], str]:
+    """Returns a function that reads a variable in a way that torch.compile guards. `os.getenv` goes stale there."""
+    data, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
+
+    def read() -> str:
+        value = data.get(key, "")
+        return value if isinstance(value, str) else value.decode("utf-8", "replace")
+
+    return read
+
+
+def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether nothing is tracing or intercepting operators, so that a call may skip the dispatcher."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or not _ORDINARY_TYPES.issuperset(map(type, tensors))
+    )
+
+
+def has_forward_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def autograd_clock() -> int:
+    """A count of autograd nodes: those made so far or, in a backward pass, those up to the one that is running."""
+    node = torch._C._current_autograd_node()
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr() + 1
+
+
+def activation_memory_budget() -> float:
+    from torch._functorch import config
+
+    return config.activation_memory_budget

@@ -1,0 +1,168 @@
+"""The description of a call that routing sees: frozen, hashable and free of tensors."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhub._inputs import CacheTensors, Options, Tensors
+
+CallKind = Literal["dense", "packed", "cache"]
+
+
+class Problem(NamedTuple):
+    """Sizes, features and needed gradients of one call.
+
+    In packed and cache calls `seq_q` and `seq_k` are upper bounds. Query i stands at key position p = i + Sk - Sq
+    and sees keys from p - left to p + right. A side that hides nothing is None, so causal is `right == 0`.
+    """
+
+    call: CallKind
+    dtype: torch.dtype
+    batch: int
+    seq_q: int
+    seq_k: int
+    heads: int
+    kv_heads: int
+    dim: int
+    dim_v: int
+    tokens_q: int
+    tokens_k: int
+    scale: float
+    left: int | None
+    right: int | None
+    softcap: float | None
+    alibi: bool
+    sinks: bool
+    returns_lse: bool
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    grad: bool = False
+    bias_grad: bool = False
+    sinks_grad: bool = False
+    lse_grad: bool = False
+    key_range: bool = False
+    bias_shape: tuple[int, ...] | None = None
+    bias_dtype: torch.dtype | None = None
+    mask_shape: tuple[int, ...] | None = None
+    equal_lengths: bool = False  # every sequence is known to have as many queries as keys
+    traced: bool = False  # the call came through the torch op, as under torch.compile
+    page_size: int | None = None
+    packed_queries: bool = False
+    cache_starts: bool = False
+    appends: bool = False
+    rotary: Literal["halves", "interleaved"] | None = None
+    finite_cache: bool = False
+    cache_layout: Literal["rows", "aligned", "any"] = "rows"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batch and self.heads and self.seq_q and self.seq_k and self.tokens_q and self.tokens_k)
+
+    @property
+    def needs_lse(self) -> bool:
+        return self.returns_lse or self.grad
+
+    @property
+    def may_have_empty_rows(self) -> bool:
+        if self.key_range or self.bias_shape or self.mask_shape:
+            return True
+        if self.call == "dense":
+            return self.right is not None and self.seq_q - self.seq_k > self.right
+        return not self.equal_lengths
+
+    def __str__(self) -> str:
+        dims = f"D{self.dim}" if self.dim == self.dim_v else f"D{self.dim}/{self.dim_v}"
+        sizes = f"B{self.batch} Sq{self.seq_q} Sk{self.seq_k} H{self.heads}/{self.kv_heads} {dims}"
+        return f"{self.call} {dtype_name(self.dtype)} {sizes}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(tensors: Tensors, options: Options, traced: bool = False) -> Problem:
+    q, k, v, bias, sinks, slopes, mask, key_start, key_end, offsets_q, offsets_k, _ = tensors
+    call: CallKind
+    if offsets_q is None or offsets_k is None:
+        call, (batch, seq_q, heads, dim), (_, seq_k, kv_heads, dim_v) = "dense", q.shape, v.shape
+        tokens_q, tokens_k, equal_lengths = batch * seq_q, batch * seq_k, seq_q == seq_k
+    else:
+        call, (tokens_q, heads, dim), (tokens_k, kv_heads, dim_v) = "packed", q.shape, v.shape
+        batch, equal_lengths = len(offsets_q) - 1, _same_memory(offsets_q, offsets_k)
+        seq_q, seq_k = _bounded(options.max_seqlen_q, tokens_q), _bounded(options.max_seqlen_k, tokens_k)
+    return Problem(
+        call, k.dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, tokens_k,
+        _scale(options.scale, dim), _band_side(options.left, seq_k), _band_side(options.right, seq_q), options.softcap,
+        slopes is not None, sinks is not None, options.returns_lse, options.dropout_p, options.deterministic,
+        options.grad, options.bias_grad, options.sinks_grad, options.lse_grad,
+        key_start is not None or key_end is not None,
+        None if bias is None else tuple(bias.shape), None if bias is None else bias.dtype,
+        None if mask is None else tuple(mask.shape), equal_lengths, traced,
+    )  # fmt: skip
+
+
+def describe_cache(tensors: CacheTensors, options: Options) -> Problem:
+    q, table = tensors.q, tensors.page_table
+    _, slots, kv_heads, dim_v = tensors.v_cache.shape
+    batch, (heads, dim) = len(tensors.cache_lengths), q.shape[-2:]
+    if tensors.cu_seqlens_q is None:
+        seq_q, tokens_q = q.shape[1], batch * q.shape[1]
+    else:
+        seq_q, tokens_q = _bounded(options.max_seqlen_q, len(q)), len(q)
+    capacity = cache_capacity(tensors)
+    seq_k = _bounded(options.max_seqlen_k, capacity)
+    return Problem(
+        "cache", q.dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, batch * seq_k,
+        _scale(options.scale, dim), _band_side(options.left, capacity), _band_side(options.right, seq_q),
+        options.softcap, tensors.alibi_slopes is not None, tensors.sinks is not None, options.returns_lse,
+        page_size=None if table is None else slots,
+        packed_queries=tensors.cu_seqlens_q is not None,
+        cache_starts=tensors.cache_starts is not None,
+        appends=tensors.k_new is not None,
+        rotary=None if tensors.rotary_cos is None else "interleaved" if options.rotary_interleaved else "halves",
+        finite_cache=options.finite_cache,
+        cache_layout=_cache_layout(tensors.k_cache, tensors.v_cache),
+    )  # fmt: skip
+
+
+def cache_capacity(tensors: CacheTensors) -> int:
+    """The most tokens that a sequence can hold: it needs a slot for each, and a rotary angle if any is used."""
+    slots = tensors.k_cache.shape[1]
+    if tensors.page_table is not None:
+        slots *= tensors.page_table.shape[1] if len(tensors.k_cache) else 0
+    return slots if tensors.rotary_cos is None else min(slots, len(tensors.rotary_cos))
+
+
+def has_aligned_rows(x: Tensor) -> bool:
+    """Whether the last axis is contiguous and every row starts on 16 bytes, as most kernels need."""
+    *outer, last = x.stride()
+    combined = 0
+    for stride in outer:
+        if not stride:
+            return False
+        combined |= stride
+    return last == 1 and not (combined * x.itemsize | x.data_ptr()) % 16
+
+
+def _cache_layout(k: Tensor, v: Tensor) -> Literal["rows", "aligned", "any"]:
+    if not (has_aligned_rows(k) and has_aligned_rows(v)):
+        return "any"
+    evenly_spaced = k.stride(0) == k.shape[1] * k.stride(1) and v.stride(0) == v.shape[1] * v.stride(1)
+    return "rows" if evenly_spaced else "aligned"
+
+
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b or (not a.is_meta and a.data_ptr() == b.data_ptr())
+
+
+def _bounded(bound: int | None, size: int) -> int:
+    return size if bound is None or bound > size else bound
+
+
+def _scale(scale: float | None, dim: int) -> float:
+    return (dim or 1) ** -0.5 if scale is None else scale
+
+
+def _band_side(distance: int | None, length: int) -> int | None:
+    return None if distance is None or distance >= length - 1 else distance

@@ -1,0 +1,97 @@
+"""Checks of the arguments that are not tensors. torch.compile traces them."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+
+def shown(value: object) -> str:
+    """A value as an error message quotes it."""
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, torch.Tensor | str) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, but is {shown(value)}")
+    return bool(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | numbers.Real):
+        raise TypeError(f"{name} must be a Python number, but is {shown(value)}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, but is {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+        return value  # type: ignore[return-value]  # int() would fix a symbolic length
+    on_host = isinstance(value, torch.Tensor) and value.is_cpu and value.ndim == 0 and not value.is_floating_point()
+    if isinstance(value, bool) or not (on_host or isinstance(value, numbers.Integral)):
+        raise TypeError(f"{name} must be an int on the host, but is {shown(value)}")
+    return int(value)
+
+
+def length_bound(name: str, value: Any) -> int:
+    bound = integer(name, value)
+    if bound < 0:
+        raise ValueError(f"{name} must be 0 or more, but is {bound}")
+    return bound
+
+
+def band(causal: Any, window: Any) -> tuple[int | None, int | None]:
+    """How far a query sees to the left and to the right. None is open."""
+    left = right = None
+    if window is not None:
+        if isinstance(window, numbers.Integral):
+            raise TypeError(
+                f"window={window} is ambiguous. Pass (left, right): ({int(window) - 1}, 0) keeps {window} keys, the "
+                f"query's own included, and ({window}, 0) keeps {window} keys before it as well as its own"
+            )
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), but is {shown(window)}")
+        left, right = _window_side(window[0]), _window_side(window[1])
+    return left, 0 if flag("causal", causal) else right
+
+
+def _window_side(value: Any) -> int | None:
+    if value is None:
+        return None
+    distance = integer("each side of window", value)
+    if distance < -1:
+        raise ValueError(f"each side of window must be 0 or more, or None or -1 for open, but one is {distance}")
+    return None if distance == -1 else distance
+
+
+def softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    cap = number("softcap", value)
+    if cap < 0:
+        raise ValueError(f"softcap must be positive, or None or 0 for no cap, but is {cap}")
+    return cap if cap > 0 else None
+
+
+def dropout_rate(value: Any) -> float:
+    rate = number("dropout_p", value)
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, but is {rate}")
+    return rate
+
+
+def lse_request(value: Any) -> tuple[bool, bool]:
+    """Whether the LSE is returned, and whether it is differentiable."""
+    if isinstance(value, str):
+        if value != "detached":
+            raise ValueError(f'return_lse must be True, False or "detached", but is {value!r}')
+        return True, False
+    wanted = flag("return_lse", value)
+    return wanted, wanted

@@ -1,0 +1,61 @@
+"""The interface of a backend. The built-in ones and those of other packages use the same one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhub._inputs import CacheTensors, Tensors
+from attnhub._problem import Problem
+
+__all__ = ["Backend", "CacheTensors", "Forward", "Found", "Gradients", "Problem", "Tensors"]
+
+
+class Forward(NamedTuple):
+    """What a forward pass gives. Another backend's backward pass may receive it."""
+
+    out: Tensor  # shaped as q, but for Dv; 0 in rows that see no key
+    lse: Tensor | None  # (B, H, Sq) or (H, tokens), natural log, -inf without a key; needed if `problem.needs_lse`
+    rng_state: tuple[Tensor, ...] = ()  # whatever the same backend needs to draw its dropout mask again
+
+
+class Gradients(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None  # needed if `problem.bias_grad`
+    sinks: Tensor | None = None  # needed if `problem.sinks_grad`
+
+
+class Found(NamedTuple):
+    """What a probe learnt about the installed build."""
+
+    version: str | None = None
+    limits: Sequence[Mapping[str, Any]] = ()  # what this build lacks, written as the `limits` of a capability file
+
+
+class Backend:
+    """Raw kernels behind attnhub's meanings. attnhub owns the checks, autograd and the torch ops.
+
+    A method is called only with problems that the backend's capability file admits, never with an empty one, and
+    with the tensors' device current. Any exception from importing the module or from `probe` becomes the reason why
+    the backend is unavailable.
+    """
+
+    def probe(self, device: torch.device) -> Found:
+        """Check that the backend works on `device`, without drawing random numbers or waiting for the GPU."""
+        return Found()
+
+    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
+        raise NotImplementedError
+
+    def backward(
+        self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
+    ) -> Gradients:
+        """`saved.out`, `saved.lse` and `d_lse` are contiguous. `d_out` may have any strides."""
+        raise NotImplementedError
+
+    def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
+        """Append the new tokens, if any, and attend to the cache."""
+        raise NotImplementedError

@@ -1,0 +1,86 @@
+"""Where a call would run: a device of this machine, or a GPU known by name."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+
+from attnhub._errors import suggest
+from attnhub.registry import files
+from attnhub.registry.schema import Gpu
+
+_CPU = Gpu(name="CPU", vendor="other", architecture="cpu")
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: Gpu
+    device: torch.device | None = None  # None for a named GPU, where everything counts as installed
+    interprets: bool = False  # Triton's interpreter is on, and the device is the CPU
+
+
+def resolve(gpu: torch.device | str | int | None) -> Target:
+    if gpu is None:
+        gpu = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if isinstance(gpu, int) or (isinstance(gpu, str) and re.fullmatch(r"(cuda|mps|xpu)(:\d+)?", gpu)):
+        gpu = torch.device("cuda", gpu) if isinstance(gpu, int) else torch.device(gpu)
+    if isinstance(gpu, str):
+        return Target(find_gpu(gpu))
+    if not isinstance(gpu, torch.device):
+        raise TypeError(f"gpu must be None, a torch device or a name, but is {gpu!r}")
+    if gpu.type != "cuda":
+        return target_of(gpu)
+    if (gpu.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"gpu is {gpu}, but this machine has {torch.cuda.device_count()} GPUs. Name one, as in 'h100'")
+    return target_of(torch.device("cuda", torch.cuda.current_device()) if gpu.index is None else gpu)
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return Target(_CPU, device, os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"))
+    if device.type != "cuda":
+        return Target(Gpu(name=device.type, vendor="other", architecture=device.type), device)
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target(Gpu(name=found.name, vendor="amd", architecture=found.gcnArchName.split(":")[0]), device)
+    return Target(Gpu(name=found.name, vendor="nvidia", architecture=f"sm_{found.major}{found.minor}"), device)
+
+
+@functools.cache
+def catalogue() -> tuple[Gpu, ...]:
+    by_architecture = files.load(files.shipped("gpus.toml"), dict[str, list[str]])
+    return tuple(_gpu(name, architecture) for architecture, names in by_architecture.items() for name in names)
+
+
+def find_gpu(text: str) -> Gpu:
+    """A GPU by architecture, or by name as people type it ("4090") or drivers report it ("NVIDIA A100-SXM4-80GB")."""
+    plain = text.strip().lower()
+    if plain == "cpu":
+        return _CPU
+    if found := re.fullmatch(r"sm[_ -]?(\d{2,3})[af]?|(\d{1,2})\.(\d)", plain):
+        architecture = "sm_" + "".join(filter(None, found.groups()))
+        return _gpu(architecture, architecture)
+    if found := re.fullmatch(r"(gfx[0-9a-f]{3,4})(:.*)?", plain):
+        return _gpu(found[1], found[1])
+    words = _words(plain)
+    fits = [gpu for gpu in catalogue() if _contains(words, _words(gpu.name))]
+    if not fits:
+        names = [gpu.name.lower() for gpu in catalogue()]
+        raise ValueError(f"unknown GPU {text!r}.{suggest(plain, names)} An architecture also works: sm_89, gfx942")
+    return max(fits, key=lambda gpu: len(_words(gpu.name)))
+
+
+def _gpu(name: str, architecture: str) -> Gpu:
+    return Gpu(name=name, vendor="amd" if architecture.startswith("gfx") else "nvidia", architecture=architecture)
+
+
+def _words(name: str) -> list[str]:
+    """Runs of letters and of digits, less the brand prefixes that people leave out."""
+    return [word for word in re.findall(r"[a-z]+|\d+", name.lower()) if word not in ("rtx", "rx")]
+
+
+def _contains(words: list[str], part: list[str]) -> bool:
+    return any(words[at : at + len(part)] == part for at in range(len(words)))

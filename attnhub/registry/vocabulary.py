@@ -1,0 +1,110 @@
+"""The words in which capability files speak of a call, and what each means for a Problem."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from attnhub._problem import Problem, dtype_name
+
+Pass = Literal["forward", "backward"]
+DType = Literal["float16", "bfloat16", "float32", "float64"]
+
+# A backend gets a call only if it declares every feature that the call uses.
+Feature = Literal[
+    "gqa", "value_dim", "causal", "window", "key_range", "dropout", "softcap", "alibi", "sinks", "bias", "mask",
+    "nonpositive_scale", "deterministic", "bias_grad", "sinks_grad", "lse_grad",
+    "paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache",
+]  # fmt: skip
+
+# A circumstance needs no declaration, but a limit may name it.
+Circumstance = Literal["unequal_lengths", "returned_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache"]
+Trait = Feature | Circumstance
+
+GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "lse_grad"})
+CACHE_FEATURES: frozenset[Feature] = frozenset(
+    {"paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache"}
+)
+
+Size = Literal[
+    "batch", "heads", "batch_heads", "seq_q", "seq_k", "extra_queries", "head_dim", "value_dim", "widest_dim",
+    "page_size", "elements", "scores", "expanded_bias",
+]  # fmt: skip
+
+
+def features_of(p: Problem) -> dict[Feature, str]:
+    """The features that a call uses, each with words that quote the call."""
+    used: dict[Feature, str | bool | None] = {
+        "gqa": p.heads != p.kv_heads and f"grouped heads ({p.heads} query, {p.kv_heads} key/value)",
+        "value_dim": p.dim != p.dim_v and f"value dim {p.dim_v} with head dim {p.dim}",
+        "causal": p.right == 0 and "causal=True",
+        "window": (p.left is not None or bool(p.right)) and f"window=({p.left}, {p.right})",
+        "key_range": p.key_range and "key_range",
+        "dropout": p.dropout_p > 0 and f"dropout_p={p.dropout_p}",
+        "softcap": p.softcap is not None and f"softcap={p.softcap}",
+        "alibi": p.alibi and "alibi_slopes",
+        "sinks": p.sinks and "sinks",
+        "bias": p.bias_shape is not None and f"bias of shape {p.bias_shape}",
+        "mask": p.mask_shape is not None and f"mask of shape {p.mask_shape}",
+        "nonpositive_scale": p.scale <= 0 and f"scale={p.scale}",
+        "deterministic": p.deterministic and "deterministic=True",
+        "bias_grad": p.bias_grad and "a gradient for bias",
+        "sinks_grad": p.sinks_grad and "a gradient for sinks",
+        "lse_grad": p.lse_grad and 'a gradient through the LSE (return_lse=True; "detached" needs none)',
+    }
+    if p.call == "cache":
+        used |= {
+            "paged": p.page_size is not None and f"page_table (page size {p.page_size})",
+            "append": p.appends and "k_new and v_new",
+            "rotary": p.rotary and "rotary_cos and rotary_sin",
+            "cache_starts": p.cache_starts and "cache_starts",
+            "packed_queries": p.packed_queries and "cu_seqlens_q with a cache",
+            "nonfinite_cache": not p.finite_cache and "unused cache slots that may hold NaN (finite_cache=False)",
+            "unaligned_cache": p.cache_layout == "any" and "a cache whose rows are not contiguous and 16-byte aligned",
+        }
+    return {name: words for name, words in used.items() if isinstance(words, str)}
+
+
+def circumstances_of(p: Problem) -> dict[Circumstance, str]:
+    lengths = f"{p.seq_q} queries with {p.seq_k} keys" if p.call == "dense" else "query and key lengths that may differ"
+    found: dict[Circumstance, str | bool] = {
+        "unequal_lengths": not p.equal_lengths and lengths,
+        "returned_lse": p.returns_lse and "return_lse",
+        "traced": p.traced and "torch.compile or another tracer",
+        "gapped_cache": p.cache_layout != "rows" and "a cache that is a slice of a larger tensor",
+    }
+    if p.bias_dtype is not None:
+        found["foreign_bias"] = (
+            p.bias_dtype != p.dtype and f"{dtype_name(p.bias_dtype)} bias with {dtype_name(p.dtype)} q"
+        )
+        found["broadcast_bias"] = p.bias_shape != (p.batch, p.heads, p.seq_q, p.seq_k) and "a broadcast bias"
+    return {name: words for name, words in found.items() if isinstance(words, str)}
+
+
+def _elements(p: Problem) -> int:
+    """The largest tensor, counting the float32 workspaces that kernels pad to whole tiles and expand to all heads."""
+    tokens = max(p.tokens_q, p.tokens_k if p.call != "cache" else 0) + 128 * p.batch
+    return tokens * p.heads * -(-max(p.dim, p.dim_v) // 32) * 32
+
+
+def _expanded_bias(p: Problem) -> int:
+    """The size of bias and mask as one additive tensor with a full key axis, if that is larger than either."""
+    shapes = [shape for shape in (p.bias_shape, p.mask_shape) if shape is not None]
+    size = math.prod(max((shape[axis] for shape in shapes), default=0) for axis in range(3)) * p.seq_k
+    return size if all(size > math.prod(shape) for shape in shapes) else 0
+
+
+SIZES: dict[Size, Callable[[Problem], int]] = {
+    "batch": lambda p: p.batch,
+    "heads": lambda p: p.heads,
+    "batch_heads": lambda p: p.batch * p.heads,
+    "seq_q": lambda p: p.seq_q,
+    "seq_k": lambda p: p.seq_k,
+    "extra_queries": lambda p: p.seq_q - p.seq_k,
+    "head_dim": lambda p: p.dim,
+    "value_dim": lambda p: p.dim_v,
+    "widest_dim": lambda p: max(p.dim, p.dim_v),
+    "page_size": lambda p: p.page_size or 0,
+    "elements": _elements,
+    "scores": lambda p: p.batch * p.heads * p.seq_q * p.seq_k,
+    "expanded_bias": _expanded_bias,
+}

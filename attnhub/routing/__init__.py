@@ -1,0 +1,1 @@
+"""Choosing a backend for each pass of a call. Private."""

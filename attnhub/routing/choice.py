@@ -1,0 +1,47 @@
+"""The meaning of a backend text such as "fa3,triton,-triton-hopper"."""
+
+import functools
+from typing import NamedTuple
+
+from attnhub._errors import suggest
+from attnhub.registry.records import registry
+
+
+class Entry(NamedTuple):
+    """Backends among which each pass is chosen."""
+
+    names: frozenset[str]
+    forced: bool
+
+
+@functools.lru_cache(256)
+def parse(text: str) -> tuple[Entry, ...]:
+    words = [word for word in "".join(text.split()).split(",") if word]
+    excluded = frozenset().union(*(_select(word[1:], text) for word in words if word.startswith("-")))
+    wanted = [word for word in words if not word.startswith("-")] or ["auto"]
+    return tuple(Entry(_select(word, text) - excluded, forced=word.lower() != "auto") for word in wanted)
+
+
+def exactly(name: str) -> str:
+    """The text that allows this backend, and none whose name extends it."""
+    return ",".join([name, *(f"-{other}" for other in registry().records if other.startswith(f"{name}-"))])
+
+
+def _normal(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
+def _select(word: str, text: str) -> frozenset[str]:
+    records, name = registry().records, _normal(word)
+    if name == "auto":
+        return frozenset(records)
+    aliases = {_normal(alias): record.name for record in records.values() for alias in record.aliases}
+    known = [*records, *registry().broken_plugins]
+    prefix = name if name in known else aliases.get(name, name)
+    names = frozenset(known_name for known_name in known if f"{known_name}-".startswith(f"{prefix}-"))
+    if not names:
+        raise ValueError(
+            f"unknown backend {word!r}{'' if word == text else f' in {text!r}'} (from backend=, use_backend() or "
+            f"ATTNHUB_BACKEND).{suggest(name, ['auto', *known, *aliases])} The backends are: {', '.join(known)}"
+        )
+    return names

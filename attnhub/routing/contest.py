@@ -1,0 +1,100 @@
+"""One call's way through the allowed backends, in rank order, to a Decision."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from attnhub._errors import UnsupportedError
+from attnhub._problem import Problem
+from attnhub.plugin import Backend
+from attnhub.registry import probing
+from attnhub.registry.records import fallback, registry
+from attnhub.registry.targets import Target
+from attnhub.registry.vocabulary import Pass
+from attnhub.routing.choice import Entry, parse
+from attnhub.routing.decision import Decision, Route, list_reasons
+from attnhub.routing.eligibility import Demand, objections
+from attnhub.routing.ranking import default_order
+
+Failures = Mapping[tuple[str, str], str]  # (backend, pass) -> what went wrong when it ran a call like this one
+
+_NOT_RUNNABLE = Backend()
+
+
+class Contest:
+    def __init__(self, problem: Problem, target: Target, choice: str, failures: Failures) -> None:
+        self.problem, self.target, self.choice, self.failures = problem, target, choice, failures
+        self.entries = parse(choice)
+        self.demand = Demand(problem)
+        self.passes: tuple[Pass, ...] = ("forward", "backward") if problem.grad else ("forward",)
+
+    def decide(self) -> Decision:
+        for entry in self.entries:
+            if self.problem.dropout_p:  # only the backend that drew a mask can draw it again
+                forward = backward = self._best(entry, self.passes)
+            else:
+                forward = self._best(entry, ("forward",))
+                backward = self._best(entry, ("backward",)) if forward and self.problem.grad else forward
+            if forward and backward:
+                return self._decision(forward, backward, entry)
+        reasons = {name: found for name, found in self.rejected().items() if self._entry_of(name)}
+        raise UnsupportedError(
+            f"no backend allowed by {self.choice or 'auto'!r} can serve this call ({self.problem}) on "
+            f"{self.target.gpu}:\n{list_reasons(reasons) or '  every backend is left out'}"
+        )
+
+    def rejected(self) -> dict[str, list[str]]:
+        found = {name: self._reasons(name) for name in registry().records}
+        found |= {name: [reason] for name, reason in registry().broken_plugins.items()}
+        return {name: reasons for name, reasons in found.items() if reasons}
+
+    def _best(self, entry: Entry, passes: tuple[Pass, ...]) -> str | None:
+        for name in default_order(self.target, self.problem.call):
+            if name in entry.names and self._serves(name, passes, entry.forced):
+                return name
+        return None
+
+    def _serves(self, name: str, passes: tuple[Pass, ...], forced: bool) -> bool:
+        # The record comes first, so that a backend is imported only for a call that it may serve.
+        if any(objections(registry().records[name], (), self.demand, "forward", forced)):
+            return False
+        found = probing.installed(name, self.target)
+        return not found.reason and not any(any(self._objections(name, found, pass_, forced)) for pass_ in passes)
+
+    def _objections(self, name: str, found: probing.Installation, pass_: Pass, forced: bool) -> Iterator[str]:
+        yield from objections(registry().records[name], found.limits, self.demand, pass_, forced)
+        if (name, pass_) in self.failures:
+            yield self.failures[name, pass_]
+
+    def _reasons(self, name: str) -> list[str]:
+        entry, expected = self._entry_of(name), probing.declared(name, self.target)
+        if expected.reason:
+            return [expected.reason]
+        if entry is None:
+            return [f"left out by {self.choice!r}"]
+        found = probing.installed(name, self.target)
+        reasons = [found.reason] if found.reason else []
+        found = expected if found.reason else found
+        reasons += self._objections(name, found, "forward", entry.forced)
+        if self.problem.grad:
+            backward = self._objections(name, found, "backward", entry.forced)
+            reasons += [f"backward: {reason}" for reason in backward if reason not in reasons]
+        return list(dict.fromkeys(reasons))
+
+    def _entry_of(self, name: str) -> Entry | None:
+        return next((entry for entry in self.entries if name in entry.names), None)
+
+    def _decision(self, forward: str, backward: str, entry: Entry) -> Decision:
+        problem, target, plain = self.problem, self.target, fallback().name
+        # An empty call needs no kernel, and many kernels crash on one: the fallback writes its zeros.
+        backends = [
+            probing.installed(plain if problem.is_empty else name, target).backend for name in (forward, backward)
+        ]
+        is_slow_path = plain in (forward, backward) and not (entry.forced or problem.is_empty)
+        route = Route(
+            problem, target, self.choice, target.device or torch.device("meta"),
+            backends[0] or _NOT_RUNNABLE, backends[1] or _NOT_RUNNABLE,
+            is_slow_path and target.gpu.architecture != "cpu",
+        )  # fmt: skip
+        basis = "forced" if entry.forced else "default"
+        return Decision(forward, backward if problem.grad else None, basis, route, self.rejected)  # type: ignore[arg-type]

@@ -1,0 +1,59 @@
+"""The outcome of routing one call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+
+from attnhub._problem import Problem
+from attnhub.plugin import Backend
+
+if TYPE_CHECKING:
+    from attnhub.registry.targets import Target
+
+Basis = Literal["measured", "default", "forced"]
+
+
+class Route(NamedTuple):
+    """What it takes to run a decision, or to make it again."""
+
+    problem: Problem
+    target: "Target"
+    choice: str
+    device: torch.device
+    forward_backend: Backend
+    backward_backend: Backend
+    is_slow_path: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The backends chosen for a call.
+
+    Attributes:
+        forward: The backend of the forward pass.
+        backward: That of the backward pass, or None when nothing needs a gradient.
+        basis: "forced" by a backend text, ranked by "measured" times, or ranked by the "default" order.
+    """
+
+    forward: str
+    backward: str | None
+    basis: Basis
+    _route: Route = field(repr=False, compare=False)
+    _find_rejected: Callable[[], dict[str, list[str]]] = field(repr=False, compare=False)
+
+    @cached_property
+    def rejected(self) -> dict[str, list[str]]:
+        """Why each backend that cannot serve the call cannot. Found on first use, since it imports them all."""
+        return self._find_rejected()
+
+    def __str__(self) -> str:
+        passes = f"forward: {self.forward}" + (f", backward: {self.backward}" if self.backward else "")
+        heading = f"{self._route.problem} on {self._route.target.gpu}\n{passes} ({self.basis})"
+        return f"{heading}\nrejected:\n{list_reasons(self.rejected)}" if self.rejected else heading
+
+
+def list_reasons(reasons: dict[str, list[str]]) -> str:
+    return "\n".join(f"  {name}: {'; '.join(found)}" for name, found in reasons.items())

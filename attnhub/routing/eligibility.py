@@ -1,0 +1,78 @@
+"""Why a backend cannot serve a pass of a call: a pure function of the call and the backend's data."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from attnhub._problem import Problem, dtype_name
+from attnhub.registry.schema import Defect, Limit, Record
+from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, circumstances_of, features_of
+
+
+class Demand:
+    """A problem in the words of the capability files."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.dtype = dtype_name(problem.dtype)
+        self.features = features_of(problem)
+        self.traits: dict[Any, str] = {**self.features, **circumstances_of(problem)}  # type: ignore[dict-item]
+
+
+def objections(record: Record, limits: tuple[Limit, ...], demand: Demand, pass_: Pass, forced: bool) -> Iterator[str]:
+    problem = demand.problem
+    if pass_ == "backward" and not record.backward:
+        yield "has no backward pass"
+    if problem.call not in record.calls:
+        yield f"does not support {problem.call} calls"
+    if demand.dtype not in record.dtypes:
+        yield f"does not support {demand.dtype} (only {', '.join(record.dtypes)})"
+    if problem.dim not in record.head_dim:
+        yield f"does not support head dim {problem.dim} (only {record.head_dim})"
+    if problem.dim_v != problem.dim and problem.dim_v not in record.head_dim:
+        yield f"does not support value dim {problem.dim_v} (only {record.head_dim})"
+    for feature, words in demand.features.items():
+        if feature not in record.features and (pass_ == "backward" or feature not in GRADIENT_FEATURES):
+            yield f"does not support {words}"
+    if problem.dropout_p and record.dropout:
+        yield from _dropout_objections(record.dropout, problem)
+    for limit in limits:
+        if pass_ in limit.passes and not (forced and limit.unless_forced) and _applies(limit, demand):
+            yield _wording(limit, demand)
+
+
+def _applies(limit: Limit, demand: Demand) -> bool:
+    problem, traits = demand.problem, demand.traits
+    for trait in limit.has:
+        if trait not in traits:
+            return False
+    for size, span in limit.sizes.items():
+        # No kernel runs for an empty call, so its lengths break no limit.
+        if SIZES[size](problem) not in span or (problem.is_empty and not size.endswith("_dim")):
+            return False
+    return (
+        (not limit.calls or problem.call in limit.calls)
+        and (not limit.dtypes or demand.dtype in limit.dtypes)
+        and traits.keys().isdisjoint(limit.lacks)
+    )
+
+
+def _wording(limit: Limit, demand: Demand) -> str:
+    quoted = [demand.traits[trait] for trait in limit.has]
+    quoted += [f"{size.replace('_', ' ')} {SIZES[size](demand.problem)}" for size in limit.sizes]
+    quoted += [demand.dtype] if limit.dtypes else []
+    quoted += [f"a {demand.problem.call} call"] if limit.calls else []
+    because = f"known defect, {limit.because} ({limit.source})" if isinstance(limit, Defect) else limit.because
+    return f"{', '.join(quoted)}: {because}" if quoted else because
+
+
+def _dropout_objections(kind: str, problem: Problem) -> Iterator[str]:
+    asked = problem.dropout_p
+    if problem.traced and kind != "seeded":
+        yield f"dropout_p={asked} under torch.compile: it draws its own seed, which a recomputation would not repeat"
+    if kind == "sixteenths" and (asked * 16) % 1:
+        yield f"dropout_p={asked}: it applies only multiples of 1/16"
+    if kind == "8-bit":
+        applied = 1 - (math.floor(255 * (1 - asked)) + 1) / 256
+        if abs(applied - asked) > min(0.005, 0.1 * asked):
+            yield f"dropout_p={asked}: it would apply {applied:.4f}"

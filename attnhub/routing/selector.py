@@ -1,0 +1,78 @@
+"""The selector as calls see it: one cache lookup, and a memory of the kernels that failed."""
+
+import functools
+import warnings
+from typing import TYPE_CHECKING
+
+import torch
+
+from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize
+from attnhub._problem import Problem
+from attnhub.routing.decision import Decision, list_reasons
+
+if TYPE_CHECKING:
+    from attnhub.registry.targets import Target
+
+_failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
+_warned_of_slow_path: set[Problem] = set()
+
+
+@functools.lru_cache(1024)
+def select(problem: Problem, device: torch.device, choice: str) -> Decision:
+    from attnhub.registry.targets import target_of
+
+    return decide(problem, target_of(device), choice)
+
+
+def decide(problem: Problem, target: "Target", choice: str) -> Decision:
+    from attnhub.routing.contest import Contest
+
+    failures = _failures.get((_failure_scope(problem), target), {}) if _failures else {}
+    return Contest(problem, target, choice, failures).decide()
+
+
+def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
+    """The next decision after a kernel raised `error`. Raises if no other backend would help."""
+    from attnhub.registry.records import fallback
+    from attnhub.routing.contest import Contest
+
+    name, route = getattr(decision, pass_), decision._route
+    is_device_error = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | MemoryError)
+    if is_device_error or "illegal memory access" in str(error) or name == fallback().name or route.problem.is_empty:
+        raise error
+    key = (_failure_scope(route.problem), route.target)
+    failures = _failures.get(key, {}) | {(name, pass_): f"failed to build or launch ({summarize(error)})"}
+    try:
+        replacement = Contest(route.problem, route.target, route.choice, failures).decide()
+    except UnsupportedError as unsupported:
+        if pass_ == "backward":
+            raise error from None
+        raise unsupported from error
+    is_news = (name, pass_) not in _failures.get(key, {})
+    _failures[key] = failures
+    select.cache_clear()
+    if is_news:
+        message = f"{name} {failures[name, pass_]}; {getattr(replacement, pass_)} runs this {pass_} pass instead"
+        warnings.warn(message, BackendFailureWarning, stacklevel=2)
+    return replacement
+
+
+def warn_of_slow_path(decision: Decision) -> None:
+    problem = decision._route.problem
+    if _kind_of(problem) not in _warned_of_slow_path:
+        _warned_of_slow_path.add(_kind_of(problem))
+        message = f"no fused kernel serves this call ({problem}), so it runs in plain PyTorch:\n"
+        warnings.warn(message + list_reasons(decision.rejected), SlowPathWarning, stacklevel=2)
+
+
+def _kind_of(problem: Problem) -> Problem:
+    """The problem without what changes from one step of a model to the next."""
+    return problem._replace(
+        batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, equal_lengths=False, scale=float(problem.scale > 0),
+        bias_shape=problem.bias_shape and (), mask_shape=problem.mask_shape and (),
+    )  # fmt: skip
+
+
+def _failure_scope(problem: Problem) -> Problem:
+    # A dropout call that has run must keep its backend for its backward pass, whatever befalls other lengths.
+    return problem if problem.dropout_p else _kind_of(problem)

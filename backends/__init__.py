@@ -1,0 +1,1 @@
+"""The adapters and kernels, installed as attnhub.backends. Private."""

@@ -1,0 +1,1 @@
+"""The fallback: attention in plain PyTorch, block by block."""

@@ -1,0 +1,114 @@
+"""Cutting a call into blocks of bounded size, and the scores of one block."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhub.plugin import Problem, Tensors
+
+from ..support import dropout
+from .sequences import Dense
+
+# Elements in a block's scores, or in its keys. A GPU needs large blocks to hide its launches.
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24
+
+
+class Block(NamedTuple):
+    batch: slice
+    queries: slice
+    keys: slice
+
+
+class Blocks:
+    """Tensors in a block are (sequences, Hk, group * rows, D), and scores are (sequences, H, queries, keys)."""
+
+    def __init__(self, problem: Problem, tensors: Tensors, queries: Dense, keys: Dense) -> None:
+        self.problem, self.tensors, self.queries, self.keys = problem, tensors, queries, keys
+        self.dtype = torch.promote_types(problem.dtype, torch.float32)
+        budget = _CPU_BLOCK if tensors.q.is_cpu else _GPU_BLOCK
+        heads, width = max(problem.heads, 1), max(problem.dim, problem.dim_v, 1)
+        self.query_step = max(1, min(problem.seq_q, max(64, int((budget / heads) ** 0.5) // 2)))
+        per_key = max(heads * self.query_step, problem.kv_heads * width)
+        self.key_step = max(1, min(problem.seq_k, max(64, budget // per_key)))
+        self.batch_step = max(1, budget // max(per_key * self.key_step, heads * self.query_step * width))
+
+    def query_blocks(self) -> Iterator[tuple[slice, slice]]:
+        for batch in _steps(0, self.problem.batch if self.problem.heads else 0, self.batch_step):
+            for rows in _steps(0, self.queries.length_bounds(batch)[1], self.query_step):
+                yield batch, rows
+
+    def key_blocks(self, batch: slice, queries: slice) -> Iterator[Block]:
+        """The blocks in which these queries may see a key."""
+        left, right = self.problem.left, self.problem.right
+        (fewest_q, most_q), (fewest_k, most_k) = self.queries.length_bounds(batch), self.keys.length_bounds(batch)
+        start = 0 if left is None else max(0, queries.start + fewest_k - most_q - left)
+        stop = most_k if right is None else min(most_k, queries.stop + most_k - fewest_q + right)
+        return (Block(batch, queries, keys) for keys in _steps(start, stop, self.key_step))
+
+    def read(self, side: Dense, x: Tensor, batch: slice, rows: slice) -> Tensor:
+        return self.grouped(side.read(x, batch, rows).transpose(1, 2).to(self.dtype))
+
+    def grouped(self, x: Tensor) -> Tensor:
+        """(sequences, heads, rows, n) with the heads that share keys stacked, so that keys are never repeated."""
+        count, heads, rows, width = x.shape
+        return x.reshape(count, self.problem.kv_heads, heads // self.problem.kv_heads * rows, width)
+
+    def per_head(self, x: Tensor) -> Tensor:
+        count, kv_heads, rows, width = x.shape
+        return x.view(count, self.problem.heads, rows * kv_heads // self.problem.heads, width)
+
+    def scores(self, block: Block, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The final scores, -inf where hidden, and the tanh of the softcap."""
+        problem, tensors = self.problem, self.tensors
+        scores, capped = self.per_head(q @ k.mT).mul_(problem.scale), None
+        if problem.softcap is not None:
+            capped = scores.div_(problem.softcap).tanh_()
+            scores = capped * problem.softcap
+        query, key = self._indices(block.queries)[:, None], self._indices(block.keys)
+        query_count = self.queries.lengths[block.batch, None, None, None]
+        key_count = self.keys.lengths[block.batch, None, None, None]
+        position = query + (key_count - query_count)
+        if tensors.alibi_slopes is not None:
+            slopes = tensors.alibi_slopes.expand(problem.batch, -1)[block.batch, :, None, None]
+            scores.addcmul_(slopes, (position - key).abs_().to(self.dtype), value=-1)
+        if tensors.bias is not None:
+            scores += part_of(tensors.bias, block).to(self.dtype)
+
+        hides = [] if problem.call == "dense" else [(query >= query_count) | (key >= key_count)]
+        if problem.left is not None:
+            hides.append(key < position - problem.left)
+        if problem.right is not None:
+            hides.append(key > position + problem.right)
+        if tensors.key_start is not None:
+            hides.append(key < tensors.key_start[block.batch, None, None, None])
+        if tensors.key_end is not None:
+            hides.append(key >= tensors.key_end[block.batch, None, None, None])
+        if tensors.mask is not None:
+            hides.append(~part_of(tensors.mask, block))
+        for hidden in hides:
+            scores.masked_fill_(hidden, -torch.inf)
+        return scores, capped
+
+    def dropout_factors(self, block: Block) -> Tensor | None:
+        if self.tensors.seed is None:
+            return None
+        batch, head = self._indices(block.batch)[:, None, None, None], self._indices(slice(0, self.problem.heads))
+        query, key, rate = self._indices(block.queries)[:, None], self._indices(block.keys), self.problem.dropout_p
+        return dropout.keeps(self.tensors.seed, rate, batch, head[:, None, None], query, key).to(self.dtype) / (
+            1 - rate
+        )
+
+    def _indices(self, span: slice) -> Tensor:
+        return torch.arange(span.start, span.stop, dtype=torch.int32, device=self.tensors.q.device)
+
+
+def part_of(x: Tensor, block: Block) -> Tensor:
+    """The part of a bias or mask that broadcasts to a block's scores."""
+    spans = block.batch, slice(None), block.queries, block.keys
+    return x[tuple(slice(None) if size == 1 else span for size, span in zip(x.shape, spans, strict=True))]
+
+
+def _steps(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))

@@ -1,0 +1,27 @@
+"""The one gate for tensor layouts: pass what kernels are tested on, and copy the rest."""
+
+import torch
+from torch import Tensor
+
+from attnhub._problem import has_aligned_rows
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x` with contiguous rows on 16 bytes, no expanded axis, and no stride that takes it past 32-bit offsets."""
+    if has_aligned_rows(x) and (x.is_contiguous() or _extent(x) < max(2**31, x.numel() + 1)):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def packed_tight(x: Tensor) -> Tensor:
+    """`x`, contiguous and aligned."""
+    return aligned(x.contiguous())
+
+
+def collapsed(x: Tensor) -> Tensor:
+    """`x` with each expanded axis cut back to size 1."""
+    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+
+
+def _extent(x: Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))

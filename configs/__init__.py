@@ -1,0 +1,1 @@
+"""Data files: capability records, GPUs, defects, routes, tiles and the benchmark suite."""
