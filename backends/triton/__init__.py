@@ -1,0 +1,1 @@
+"""Portable Triton kernels: one source for NVIDIA and AMD, with tiles per target."""

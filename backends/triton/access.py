@@ -1,0 +1,106 @@
+"""Finding a program's work, and moving tiles of (batch, seq, heads, dim) or (tokens, heads, dim) tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import constant
+
+# Heads whose blocks are interleaved. A few balance the load; all of them would overflow the L2 cache.
+HEAD_BAND = tl.constexpr(4)
+_MAX_ROW_STRIDE = 2**31 // 256  # offsets inside a tile are 32-bit
+
+
+class Rows(NamedTuple):
+    """A tensor as one kernel argument.
+
+    The row stride is a compile-time constant, which turns row addresses into immediate offsets and frees registers.
+    It depends on the model's widths, not on a length.
+    """
+
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    row_stride: Any
+    width: Any
+    alignment: Any  # divides the batch and head strides. Triton itself only looks for multiples of 16
+
+
+def rows_of(x: Tensor) -> Rows:
+    if x.stride(-1) != 1 or x.stride(-3) > _MAX_ROW_STRIDE:
+        x = x.contiguous()
+    *batch, row, head, _ = x.stride()
+    batch_stride = batch[0] if batch else 0
+    row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
+    return Rows(x, batch_stride, head, constant(row), constant(x.shape[-1]), constant(math.gcd(batch_stride, head, 8)))
+
+
+class Span(NamedTuple):
+    """One sequence's rows in a tensor."""
+
+    batch: Any
+    first: Any
+    length: Any
+
+
+@triton.jit
+def span_of(Offsets, batch, longest):
+    if Offsets is None:
+        span = Span(batch, tl.cast(0, tl.int32), longest)
+    else:
+        first = tl.load(Offsets + batch)
+        span = Span(batch, first, tl.load(Offsets + batch + 1) - first)
+    return span
+
+
+@triton.jit
+def locate(blocks, heads):
+    """Program number -> (batch, head, block), one band of heads after another. A flat grid has no 65535 limit."""
+    program = tl.program_id(0)
+    band = program // (HEAD_BAND * blocks) * HEAD_BAND
+    width = tl.minimum(HEAD_BAND, tl.num_programs(0) // blocks - band)
+    rank = program - band * blocks
+    pair = band + rank % width
+    return pair // heads, pair % heads, rank // width
+
+
+@triton.jit
+def head_pointer(X, span, head):
+    offset = tl.cast(span.batch, tl.int64) * X.batch_stride + tl.cast(head, tl.int64) * X.head_stride
+    return X.pointer + offset // X.alignment * X.alignment + tl.cast(span.first, tl.int64) * X.row_stride
+
+
+@triton.jit
+def _tile(X, span, head, start, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns = tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    inside = rows < span.length - start
+    if X.width % COLUMNS != 0 or (X.width & (X.width - 1)) != 0:
+        inside &= columns < X.width
+    corner = head_pointer(X, span, head) + tl.cast(start, tl.int64) * X.row_stride
+    return corner + (rows * X.row_stride + columns), inside
+
+
+@triton.jit
+def load_tile(X, span, head, start, ROWS: tl.constexpr, COLUMNS: tl.constexpr, column=0):
+    """Rows from `start` on, with zeros past the end of the sequence or of a row."""
+    pointers, inside = _tile(X, span, head, start, column, ROWS, COLUMNS)
+    return tl.load(pointers, mask=inside, other=0.0)
+
+
+@triton.jit
+def store_tile(X, span, head, start, tile, column=0):
+    pointers, inside = _tile(X, span, head, start, column, tile.shape[0], tile.shape[1])
+    tl.store(pointers, tile.to(X.pointer.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def lse_offset(Offsets, span, head, heads, lse_stride):
+    """Where a sequence's rows start in an LSE of (B, H, Sq) or (H, tokens)."""
+    if Offsets is None:
+        offset = (tl.cast(span.batch, tl.int64) * heads + head) * lse_stride
+    else:
+        offset = tl.cast(head, tl.int64) * lse_stride + span.first
+    return offset

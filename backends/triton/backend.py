@@ -1,0 +1,58 @@
+"""`triton-cuda` and `triton-rocm`."""
+
+import torch
+import triton
+from packaging.version import Version
+from torch import Tensor
+
+from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
+from attnhub.registry.targets import target_of
+
+from ..support.packing import clear_gradient_tails, clear_result_tails
+from .append import append
+from .backward import backward
+from .decode import decode
+from .forward import forward
+from .launch import INTERPRETED
+from .tiles import family_of
+
+
+class TritonCuda(Backend):
+    interpreted_as = "sm_90"  # whose tiles the interpreter uses
+
+    def probe(self, device: torch.device) -> Found:
+        if Version(triton.__version__).release < (3, 6):
+            raise RuntimeError(f"Triton {triton.__version__} is older than 3.6")
+        if device.type == "cpu":
+            if not INTERPRETED or isinstance(triton.language.cdiv, triton.JITFunction):
+                raise RuntimeError("TRITON_INTERPRET=1 must be set before Triton is imported")
+            self.aim_at(self.interpreted_as, processors=4)
+        elif INTERPRETED:
+            raise RuntimeError("TRITON_INTERPRET=1 is set, and the interpreter is only for CPU tensors")
+        else:
+            processors = torch.cuda.get_device_properties(device).multi_processor_count
+            self.aim_at(target_of(device).gpu.architecture, processors)
+        return Found(triton.__version__)
+
+    def aim_at(self, architecture: str, processors: int) -> None:
+        self.family, self.processors = family_of(architecture), processors
+
+    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
+        return _without_tails(forward(problem, tensors, self.family), problem, tensors.cu_seqlens_q)
+
+    def backward(
+        self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
+    ) -> Gradients:
+        return clear_gradient_tails(backward(problem, tensors, saved, d_out, d_lse, self.family), tensors)
+
+    def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
+        result = decode(problem, tensors, append(problem, tensors), self.family, self.processors)
+        return _without_tails(result, problem, tensors.cu_seqlens_q)
+
+
+class TritonRocm(TritonCuda):
+    interpreted_as = "gfx942"
+
+
+def _without_tails(result: Forward, problem: Problem, offsets: Tensor | None) -> Forward:
+    return clear_result_tails(result if problem.needs_lse else Forward(result.out, None), offsets)

@@ -1,0 +1,125 @@
+"""The backward pass: one kernel for dQ, then one for dK and dV. Without atomics it is always deterministic, and it
+is faster than one kernel that adds into dQ."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.plugin import Forward, Gradients, Problem, Tensors
+
+from .access import load_tile, locate, lse_offset, rows_of, span_of, store_tile
+from .band import hide_keys, hide_queries, keys_in_reach, queries_in_reach
+from .bias_gradient import bias_gradient
+from .gradient_steps import load_statistics, new_statistics, score_gradients, statistics_rows, through_softcap
+from .launch import ceil_div, launch, padded
+from .scores import features_of, head_of, modify
+from .softmax import exponent_offset, weights_from
+from .tiles import Family
+
+
+@triton.jit(do_not_specialize=["longest_q", "longest_k", "heads", "group", "lse_stride"])
+def dq_kernel(
+    Q, K, V, DOut, S, OffsetsQ, OffsetsK, F, longest_q, longest_k, heads, group, Out, DQ, Lse, DLse, DSinks, lse_stride,
+    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    blocks = tl.cdiv(longest_q, BQ)
+    batch, h, block = locate(blocks, heads)
+    q0 = (blocks - 1 - block) * BQ
+    queries, keys = span_of(OffsetsQ, batch, longest_q), span_of(OffsetsK, batch, longest_k)
+    if q0 >= queries.length:
+        return
+    head = head_of(F, batch, h, queries.length, keys.length)
+    rows, columns = tl.arange(0, BQ), tl.arange(0, BK)[None, :]
+    reach = keys_in_reach(F, batch, keys.length, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
+
+    q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
+    delta = tl.sum(load_tile(Out, queries, h, q0, BQ, DV).to(tl.float32) * d_out.to(tl.float32), 1)
+    at, exists = lse_offset(OffsetsQ, queries, h, heads, lse_stride) + q0 + rows, rows < queries.length - q0
+    lse = tl.load(Lse + at, mask=exists, other=float("-inf"))
+    if DLse is not None:
+        delta -= tl.load(DLse + at, mask=lse != float("-inf"), other=0.0)
+    if DSinks is not None:
+        share = tl.where(lse == float("-inf"), 0.0, tl.exp(tl.load(F.sinks + h) - lse))
+        tl.store(DSinks + (tl.cast(batch, tl.int64) * heads + h) * blocks + block, -tl.sum(share * delta))
+    offset = exponent_offset(F, lse)
+    at, exists = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
+    tl.store(S.offsets + at, offset, mask=exists)
+    tl.store(S.deltas + at, delta, mask=exists)
+
+    dq = tl.zeros([BQ, D], tl.float32)
+    for k0 in range(reach.start // BK * BK, reach.end, BK):
+        k, v = load_tile(K, keys, h // group, k0, BK, D), load_tile(V, keys, h // group, k0, BK, DV)
+        dots = tl.dot(q, k.T, input_precision=F.precision)
+        d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
+        scores, capped = modify(dots, F, head, q0, k0, rows[:, None], columns)
+        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
+        d_scores, _ = score_gradients(F, head, q0, k0, rows[:, None], columns, weights, d_weights, delta[:, None])
+        dq = tl.dot(through_softcap(F, d_scores, capped).to(k.dtype), k, dq, input_precision=F.precision)
+    store_tile(DQ, queries, h, q0, dq * F.scale)
+
+
+@triton.jit(do_not_specialize=["longest_q", "longest_k", "heads"])  # a group of 1 is specialised, which drops a loop
+def dkv_kernel(
+    Q, K, V, DOut, S, OffsetsQ, OffsetsK, F, longest_q, longest_k, heads, group, DK, DValues,
+    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """Tiles of scores are (keys, queries) here, so that none has to be transposed in registers."""
+    batch, kv_head, block = locate(tl.cdiv(longest_k, BK), heads // group)
+    k0 = block * BK
+    queries, keys = span_of(OffsetsQ, batch, longest_q), span_of(OffsetsK, batch, longest_k)
+    if k0 >= keys.length:
+        return
+    rows, columns = tl.arange(0, BQ)[None, :], tl.arange(0, BK)[:, None]
+    reach = queries_in_reach(F, batch, queries.length, keys.length, k0, BK)
+
+    k, v = load_tile(K, keys, kv_head, k0, BK, D), load_tile(V, keys, kv_head, k0, BK, DV)
+    dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, DV], tl.float32)
+    for member in range(group):
+        h = kv_head * group + member
+        head = head_of(F, batch, h, queries.length, keys.length)
+        for q0 in range(reach.start // BQ * BQ, reach.end, BQ):
+            q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
+            offset, delta = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
+            dots = tl.dot(k, q.T, input_precision=F.precision)
+            d_weights = tl.dot(v, d_out.T, input_precision=F.precision)  # faster here than next to its use
+            scores, capped = modify(dots, F, head, q0, k0, rows, columns)
+            weights = hide_queries(weights_from(F, scores, offset[None, :]), F, reach, q0)
+            d_scores, survivors = score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta[None, :])
+            dv = tl.dot(survivors.to(q.dtype), d_out, dv, input_precision=F.precision)
+            dk = tl.dot(through_softcap(F, d_scores, capped).to(q.dtype), q, dk, input_precision=F.precision)
+    if F.seed is not None:
+        dv *= F.keep_scale
+    store_tile(DK, keys, kv_head, k0, dk * F.scale)
+    store_tile(DValues, keys, kv_head, k0, dv)
+
+
+def backward(
+    problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None, family: Family
+) -> Gradients:
+    assert saved.lse is not None
+    tiles, (q, k, v) = family.tiles_for(problem), tensors[:3]
+    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    operands = rows_of(q), rows_of(k), rows_of(v), rows_of(d_out), new_statistics(problem, q.device)
+    features = features_of(problem, tensors, family)
+    shared = (
+        *operands, tensors.cu_seqlens_q, tensors.cu_seqlens_k, features,
+        problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads,
+    )  # fmt: skip
+    dims = padded(problem.dim), padded(problem.dim_v)
+
+    tile, blocks = tiles.dq, ceil_div(problem.seq_q, tiles.dq.queries)
+    sink_parts = (
+        q.new_zeros((problem.batch, problem.heads, blocks), dtype=torch.float32) if problem.sinks_grad else None
+    )
+    launch(
+        dq_kernel, (blocks * problem.batch * problem.heads,), *shared, rows_of(saved.out), rows_of(dq), saved.lse, d_lse,
+        sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    tile = tiles.dkv
+    launch(
+        dkv_kernel, (ceil_div(problem.seq_k, tile.keys) * problem.batch * problem.kv_heads,), *shared,
+        rows_of(dk), rows_of(dv), *dims, tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    d_bias = bias_gradient(problem, operands, features, tiles.bias) if problem.bias_grad else None
+    return Gradients(dq, dk, dv, d_bias, None if sink_parts is None else sink_parts.sum((0, 2)))

@@ -1,0 +1,88 @@
+"""Which keys a block of queries sees, and the reverse: the blocks to visit, and the few of them that need a mask."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+NOWHERE = tl.constexpr(2**30)
+
+
+class Reach(NamedTuple):
+    """Along the other axis. Each row sees from `starts` to `ends`; some row from `start` to `end`; every row from
+    `full_start` to `full_end`."""
+
+    starts: Any
+    ends: Any
+    start: Any
+    end: Any
+    full_start: Any
+    full_end: Any
+
+
+@triton.jit
+def live_keys(F, batch, keys):
+    start, end = tl.cast(0, tl.int32), keys
+    if F.key_start is not None:
+        start = tl.minimum(tl.maximum(tl.load(F.key_start + batch), 0), keys)
+    if F.key_end is not None:
+        end = tl.maximum(tl.minimum(tl.load(F.key_end + batch), keys), 0)
+    return start, end
+
+
+@triton.jit
+def _reach(before, after, start, end, centres, first_centre, last_centre):
+    starts, ends = tl.zeros_like(centres) + start, tl.zeros_like(centres) + end
+    full_start, full_end = start, end
+    if before is not None:
+        starts = tl.maximum(centres - before, start)
+        full_start, start = tl.maximum(last_centre - before, start), tl.maximum(first_centre - before, start)
+    if after is not None:
+        ends = tl.minimum(centres + after + 1, end)
+        full_end, end = tl.minimum(first_centre + after + 1, end), tl.minimum(last_centre + after + 1, end)
+    return Reach(starts, ends, start, end, full_start, full_end)
+
+
+@triton.jit
+def keys_in_reach(F, batch, keys, positions, first_position, last_position):
+    start, end = live_keys(F, batch, keys)
+    return _reach(F.left, F.right, start, end, positions, first_position, last_position)
+
+
+@triton.jit
+def queries_in_reach(F, batch, queries, keys, k0, KEYS: tl.constexpr):
+    key, shift = k0 + tl.arange(0, KEYS), keys - queries
+    reach = _reach(F.right, F.left, tl.cast(0, tl.int32), queries, key - shift, k0 - shift, k0 + KEYS - 1 - shift)
+    if F.key_start is not None or F.key_end is not None:
+        start, end = live_keys(F, batch, keys)
+        reach = Reach(
+            tl.where((key >= start) & (key < end), reach.starts, NOWHERE), reach.ends,
+            reach.start, tl.where((k0 + KEYS > start) & (k0 < end), reach.end, 0),
+            tl.where((k0 >= start) & (k0 + KEYS <= end), reach.full_start, NOWHERE), reach.full_end,
+        )  # fmt: skip
+    return reach
+
+
+@triton.jit
+def hide_keys(x, F, reach, k0, value):
+    """Put `value` into a (queries, keys) tile wherever the key is out of reach."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    # One loop with a branch beats a masked and an unmasked loop, which make ptxas serialise the products.
+    if F.left is not None or F.key_start is not None:
+        if (k0 < reach.full_start) | (k0 + x.shape[1] > reach.full_end):
+            x = tl.where((columns >= (reach.starts - k0)[:, None]) & (columns < (reach.ends - k0)[:, None]), x, value)
+    elif k0 + x.shape[1] > reach.full_end:
+        x = tl.where(columns < (reach.ends - k0)[:, None], x, value)
+    return x
+
+
+@triton.jit
+def hide_queries(x, F, reach, q0):
+    """Put 0 into a (keys, queries) tile wherever the query is out of reach. Queries past the end need no mask."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    if F.left is not None:
+        if (q0 < reach.full_start) | (q0 + x.shape[1] > reach.full_end):
+            x = tl.where((columns >= (reach.starts - q0)[:, None]) & (columns < (reach.ends - q0)[:, None]), x, 0.0)
+    elif F.right is not None or F.key_start is not None or F.key_end is not None:
+        x = tl.where(columns >= (reach.starts - q0)[:, None], x, 0.0)
+    return x

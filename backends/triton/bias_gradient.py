@@ -1,0 +1,102 @@
+"""The gradient of a bias. Each program owns a tile of it and sums over the axes that broadcast, in a fixed order.
+
+That repeats two of the backward pass's products, but needs no atomics and no tensor the size of the scores.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.plugin import Problem
+
+from .access import load_tile, span_of
+from .band import hide_keys, keys_in_reach
+from .gradient_steps import load_statistics, score_gradients
+from .launch import ceil_div, launch, padded
+from .scores import Features, head_of, modify
+from .softmax import weights_from
+from .tiles import Tile
+
+
+@triton.jit
+def _own_and_summed(program, step, size, SUMMED: tl.constexpr):
+    """An axis's index: from the loop's step if the axis is summed, else from the program number. Both are used up."""
+    if SUMMED:
+        index, step = step % size, step // size
+    else:
+        index, program = program % size, program // size
+    return index, program, step
+
+
+@triton.jit(do_not_specialize=["batches", "seq_q", "heads", "group", "steps"])
+def bias_gradient_kernel(
+    Q, K, V, DOut, S, F, DBias, batches, seq_q, seq_k, heads, group, steps,
+    SUM_BATCH: tl.constexpr, SUM_HEADS: tl.constexpr, SUM_QUERIES: tl.constexpr, SUM_KEYS: tl.constexpr,
+    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    rows, columns = tl.arange(0, BQ), tl.arange(0, BK)
+    q_blocks, k_blocks = tl.cdiv(seq_q, BQ), tl.cdiv(seq_k, BK)
+    zero = tl.cast(0, tl.int32)
+    own_k, program, _ = _own_and_summed(tl.program_id(0), zero, k_blocks, SUM_KEYS)
+    own_q, plane, _ = _own_and_summed(program, zero, q_blocks, SUM_QUERIES)
+    if not SUM_QUERIES and not SUM_KEYS:  # skip a tile that lies outside the band
+        distance = own_k * BK - (own_q * BQ + seq_k - seq_q)
+        if F.left is not None:
+            steps = tl.where(distance + BK - 1 < -F.left, 0, steps)
+        if F.right is not None:
+            steps = tl.where(distance - (BQ - 1) > F.right, 0, steps)
+
+    total = tl.zeros([BQ, BK], tl.float32)
+    for step in range(steps):
+        k_block, program, rest = _own_and_summed(tl.program_id(0), zero + step, k_blocks, SUM_KEYS)
+        q_block, program, rest = _own_and_summed(program, rest, q_blocks, SUM_QUERIES)
+        h, program, rest = _own_and_summed(program, rest, heads, SUM_HEADS)
+        batch, program, rest = _own_and_summed(program, rest, batches, SUM_BATCH)
+        q0, k0 = q_block * BQ, k_block * BK
+        queries, keys = span_of(None, batch, seq_q), span_of(None, batch, seq_k)
+        head = head_of(F, batch, h, seq_q, seq_k)
+        reach = keys_in_reach(F, batch, seq_k, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
+        q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
+        k, v = load_tile(K, keys, h // group, k0, BK, D), load_tile(V, keys, h // group, k0, BK, DV)
+        offset, delta = load_statistics(S, None, queries, h, q0, BQ)
+        dots = tl.dot(q, k.T, input_precision=F.precision)
+        d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
+        scores, _ = modify(dots, F, head, q0, k0, rows[:, None], columns[None, :])
+        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
+        total += score_gradients(
+            F, head, q0, k0, rows[:, None], columns[None, :], weights, d_weights, delta[:, None]
+        )[0]  # fmt: skip
+
+    if SUM_QUERIES:
+        total = tl.sum(total, 0, keep_dims=True)
+    if SUM_KEYS:
+        total = tl.sum(total, 1, keep_dims=True)
+    height, width = 1 if SUM_QUERIES else seq_q, 1 if SUM_KEYS else seq_k
+    row = own_q * BQ + tl.arange(0, total.shape[0])[:, None]
+    column = own_k * BK + tl.arange(0, total.shape[1])[None, :]
+    pointers = DBias + (tl.cast(plane, tl.int64) * height + row) * width + column
+    tl.store(pointers, total.to(DBias.dtype.element_ty), mask=(row < height) & (column < width))
+
+
+def bias_gradient(problem: Problem, operands: tuple[Any, ...], features: Features, tile: Tile) -> Tensor:
+    assert problem.bias_shape is not None
+    sizes = problem.batch, problem.heads, problem.seq_q, problem.seq_k
+    summed = [own < size for own, size in zip(problem.bias_shape, sizes, strict=True)]
+    is_partial = summed[2] or summed[3]
+    if is_partial:  # a row or column has too few tiles to fill the GPU, so torch sums over batch and heads
+        summed[:2] = False, False
+    shape = [1 if is_summed else size for is_summed, size in zip(summed, sizes, strict=True)]
+    d_bias = operands[0].pointer.new_empty(shape, dtype=torch.float32 if is_partial else problem.bias_dtype)
+    programs = steps = 1
+    counts = problem.batch, problem.heads, ceil_div(problem.seq_q, tile.queries), ceil_div(problem.seq_k, tile.keys)
+    for is_summed, count in zip(summed, counts, strict=True):
+        programs, steps = (programs, steps * count) if is_summed else (programs * count, steps)
+    launch(
+        bias_gradient_kernel, (programs,), *operands, features, d_bias, problem.batch, problem.seq_q, problem.seq_k,
+        problem.heads, problem.heads // problem.kv_heads, steps, *summed, padded(problem.dim), padded(problem.dim_v),
+        tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
+    )  # fmt: skip
+    return d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype)

@@ -1,0 +1,56 @@
+"""Repairs that Triton's interpreter needs to run the kernels correctly. They hold only during our own launches.
+
+The interpreter keeps bfloat16 as raw 16-bit integers and does integer arithmetic on them, truncates where a GPU
+rounds, and in 3.6 cannot take a loop bound from a tensor under numpy 2.4. All its private names are used here alone.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_Builder = interpreter.InterpreterBuilder
+_lock = threading.Lock()  # the interpreter patches triton.language for the length of a launch
+
+
+def _widen(x: Any) -> Any:
+    if x.dtype.scalar != tl.bfloat16:
+        return x
+    return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _round_to_bfloat16(data: Any) -> Any:
+    rounded = torch.from_numpy(np.array(data, dtype=np.float32)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+@contextlib.contextmanager
+def repaired() -> Iterator[None]:
+    cast, dot, patch_tensor = _Builder.cast_impl, _Builder.create_dot, interpreter._patch_lang_tensor
+
+    def new_cast(self: Any, x: Any, dtype: Any, *_rounding: Any) -> Any:
+        x = _widen(x)
+        return _round_to_bfloat16(x.data) if dtype.scalar == tl.bfloat16 else cast(self, x, dtype)
+
+    def new_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return dot(self, _widen(a), _widen(b), *rest)
+
+    def new_patch_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        _lock,
+        mock.patch.multiple(_Builder, cast_impl=new_cast, create_fp_to_fp=new_cast, create_dot=new_dot),
+        mock.patch.object(interpreter, "_patch_lang_tensor", new_patch_tensor),
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+    ):
+        yield

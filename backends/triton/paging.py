@@ -1,0 +1,64 @@
+"""Addressing a dense or paged cache, and counting its keys."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.plugin import CacheTensors
+
+from .launch import constant
+
+
+class Cache(NamedTuple):
+    """A cache as one kernel argument. It is never copied, so every stride is honoured."""
+
+    pointer: Any
+    page_stride: Any  # a dense cache has one page a sequence
+    slot_stride: Any
+    head_stride: Any
+    column_stride: Any
+    width: Any
+    alignment: Any
+
+
+class Pages(NamedTuple):
+    table: Any
+    size: Any
+
+
+def cache_of(x: Tensor) -> Cache:
+    return Cache(x, *x.stride(), constant(x.shape[-1]), constant(math.gcd(*x.stride()[:3], 8)))
+
+
+def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:
+    """The page table, and its row stride. That grows with the lengths, so kernels do not specialise on it."""
+    table = tensors.page_table
+    return (None, 0) if table is None else (Pages(table, constant(tensors.k_cache.shape[1])), table.stride(0))
+
+
+@triton.jit
+def find_slots(P, table_stride, batch, positions, live):
+    """(page, slot) of each position. One lookup a key keeps the tile size free of the page size."""
+    if P is None:
+        page, slot = tl.zeros_like(positions) + batch, positions
+    else:
+        page = tl.load(P.table + tl.cast(batch, tl.int64) * table_stride + positions // P.size, mask=live, other=0)
+        slot = positions % P.size
+    return page.to(tl.int64), slot.to(tl.int64)
+
+
+@triton.jit
+def slot_pointers(C, page, slot, head, columns):
+    offset = page * C.page_stride + slot * C.slot_stride + tl.cast(head, tl.int64) * C.head_stride
+    return C.pointer + (offset // C.alignment * C.alignment)[:, None] + columns.to(tl.int64) * C.column_stride
+
+
+@triton.jit
+def count_keys(Lengths, batch, new, capacity):
+    """A sequence's keys once the new ones are in (none if it is idle or overflows), and whether it overflows."""
+    held = tl.load(Lengths + batch)
+    overflows = (held >= 0) & (held > capacity - new)
+    return tl.where((held < 0) | overflows, 0, held + new), overflows

@@ -1,0 +1,149 @@
+"""From dot products to scores: every feature that changes or hides one. An unused feature is None, and costs nothing.
+
+Scores are kept in a unit of the kernel's choosing, so that the usual scale folds into the exponential. Functions here
+take `rows` and `columns` as 2-D ranges inside the tile, so they serve a tile in either orientation.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.plugin import Problem, Tensors
+
+from ..support.dropout import threshold
+from . import dropout
+from .launch import INTERPRETED, constant
+from .tiles import Family
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class PerScore(NamedTuple):
+    """A bias or mask, with stride 0 on the axes that broadcast."""
+
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    query_stride: Any
+    key_stride: Any
+    keys: Any  # repeats the kernel's own argument, specialised on divisibility so that loads are vectorised
+
+
+class Features(NamedTuple):
+    scale: Any
+    unit: Any  # a score of 1 in the kernel is this much in the softmax
+    precision: Any
+    left: Any
+    right: Any
+    key_start: Any
+    key_end: Any
+    cap_input: Any  # scale / softcap
+    fast_tanh: Any
+    gain: Any  # brings scores to the natural unit, where a bias is added
+    slopes: Any
+    slopes_stride: Any
+    sinks: Any
+    bias: Any
+    mask: Any
+    seed: Any
+    threshold: Any
+    keep_scale: Any
+
+
+def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
+    scale, softcap, slopes, rate = problem.scale, problem.softcap, tensors.alibi_slopes, problem.dropout_p
+    unit, gain = softcap or scale, None
+    if tensors.bias is not None or not 1e-6 < unit < 1e6:
+        unit, gain = 1.0, unit
+    is_half = problem.dtype != torch.float32
+    return Features(
+        scale, unit, constant("ieee" if is_half or INTERPRETED else _float32_precision(family)),
+        problem.left, problem.right, tensors.key_start, tensors.key_end,
+        None if softcap is None else scale / softcap, constant(is_half and family.fast_tanh and not INTERPRETED), gain,
+        slopes, slopes.stride(0) if slopes is not None and slopes.ndim == 2 else 0, tensors.sinks,
+        per_score(tensors.bias, problem), per_score(tensors.mask, problem),
+        tensors.seed, threshold(rate) if rate else None, 1 / (1 - rate) if rate else None,
+    )  # fmt: skip
+
+
+def _float32_precision(family: Family) -> str:
+    return "tf32" if family.tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else family.float32
+
+
+def per_score(x: Tensor | None, problem: Problem) -> PerScore | None:
+    if x is None:
+        return None
+    strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
+    return PerScore(x.view(torch.uint8) if x.dtype == torch.bool else x, *strides, problem.seq_k)
+
+
+class Head(NamedTuple):
+    """What the scores of one head of one sequence depend on."""
+
+    batch: Any
+    index: Any
+    queries: Any
+    shift: Any  # query i stands at key position i + shift
+    slope: Any
+    query_stream: Any
+    key_stream: Any
+
+
+@triton.jit
+def head_of(F, batch, index, queries, keys):
+    slope, query_stream, key_stream = 0.0, 0, 0
+    if F.slopes is not None:
+        slope = tl.load(F.slopes + tl.cast(batch, tl.int64) * F.slopes_stride + index) / F.unit
+    if F.seed is not None:
+        query_stream, key_stream = dropout.stream_of(F.seed, batch, index), dropout.stream_of(F.seed + 1, batch, index)
+    return Head(batch, index, queries, keys - queries, slope, query_stream, key_stream)
+
+
+@triton.jit
+def tanh(x, FAST: tl.constexpr):
+    if FAST:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # The closed form cancels near 0, where a few terms of the series are exact to float32.
+        x2 = x * x
+        series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835 - x2 * (1382 / 155925)))))
+        y = tl.where(x2 < 0.16, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+    return y
+
+
+@triton.jit
+def score_pointers(X, head, q0, k0, rows, columns):
+    """Addresses of a tile of a bias or mask, and which of them exist."""
+    corner = X.pointer + tl.cast(head.batch, tl.int64) * X.batch_stride + tl.cast(head.index, tl.int64) * X.head_stride
+    corner += tl.cast(q0, tl.int64) * X.query_stride + tl.cast(k0, tl.int64) * X.key_stride
+    pointers = corner + (rows.to(tl.int64) * X.query_stride + columns.to(tl.int64) * X.key_stride)
+    return pointers, (rows < head.queries - q0) & (columns < X.keys - k0)
+
+
+@triton.jit
+def modify(dots, F, head, q0, k0, rows, columns):
+    """The scores, apart from the band and the key range, and the tanh of the softcap."""
+    capped = dots
+    if F.cap_input is not None:
+        capped = tanh(dots * F.cap_input, F.fast_tanh)
+    scores = capped
+    if F.gain is not None:
+        scores *= F.gain
+    if F.slopes is not None:
+        corner = tl.cast(head.shift + q0 - k0, tl.float32)
+        scores -= head.slope * tl.abs(corner + rows.to(tl.float32) - columns.to(tl.float32))
+    if F.bias is not None:
+        pointers, exists = score_pointers(F.bias, head, q0, k0, rows, columns)
+        scores += tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
+    if F.mask is not None:
+        pointers, exists = score_pointers(F.mask, head, q0, k0, rows, columns)
+        scores = tl.where(tl.load(pointers, mask=exists, other=0) != 0, scores, float("-inf"))
+    return scores, capped
+
+
+@triton.jit
+def kept(F, head, q0, k0, rows, columns):
+    return dropout.keeps(F.threshold, head.query_stream + q0, head.key_stream + k0, rows, columns)
