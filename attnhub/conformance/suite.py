@@ -1,0 +1,131 @@
+"""The cases that every backend faces. It must match the oracle on those its record admits, and refuse the others."""
+
+from dataclasses import replace
+
+import torch
+
+from attnhub.conformance.case import Case
+from attnhub.registry.schema import Record
+
+_GROUPED = Case(heads=6, kv_heads=2, causal=True)
+_PACKED = Case("packed", (70, 0, 133, 1, 40, 0), tail=9)
+_UNEVEN = Case("packed", (0, 90, 7, 33, 140), (20, 50, 0, 161, 140), heads=4, kv_heads=2, tail=3)
+_STEP = Case("cache", (1, 1, 1, 1), (200, 1, 0, 77), heads=8, kv_heads=2, causal=True, finite_cache=True)
+_APPEND = replace(_STEP, queries=(5, 5, 5, 5), keys=(200, -1, 0, 77), append=True)
+_MIXED = replace(_APPEND, queries=(1, 3, 70, 0), packed_queries=True, tail=2, page_size=16)
+
+CASES: dict[str, Case] = {
+    "plain": Case(),
+    "no-lse": Case(causal=True, return_lse=False, grad=False),
+    "causal": Case(queries=(300,), causal=True),
+    "one-token": Case(queries=(1, 1), causal=True),
+    "one-query": Case(queries=(1, 1), keys=(193, 193), heads=4, kv_heads=1, causal=True),
+    "cross": Case(queries=(70,), keys=(203,)),
+    "gqa": _GROUPED,
+    "fewer-queries": replace(_GROUPED, queries=(70,), keys=(203,)),
+    "more-queries": replace(_GROUPED, queries=(203,), keys=(70,)),
+    "value-dim": Case(queries=(150,), dim=192, dim_v=128, causal=True),
+    "narrow-values": Case(queries=(90,), dim=64, dim_v=32),
+    "wide-values": Case(queries=(90,), dim=32, dim_v=128, causal=True),
+    "sliding-window": replace(_GROUPED, queries=(330,), window=(100, 0)),
+    "diagonal-window": Case(queries=(70,), window=(0, 0)),
+    "two-sided-window": Case(queries=(140,), keys=(260,), window=(37, 70)),
+    "left-window": Case(queries=(200,), keys=(60,), window=(20, None)),
+    "right-window": Case(window=(-1, 5)),
+    "key-range": Case(queries=(140,) * 4, key_range=True),
+    "causal-key-range": Case(queries=(100,) * 4, keys=(200,) * 4, kv_heads=1, causal=True, key_range=True),
+    "dropout": Case(queries=(128, 128), dropout_p=0.25),
+    "causal-dropout": replace(_GROUPED, queries=(150,), dropout_p=0.1),
+    "softcap": replace(_GROUPED, queries=(150,), softcap=2.0, scale=0.4),
+    "wide-softcap": Case(queries=(200,), dim=256, causal=True, window=(90, 0), softcap=50.0),
+    "alibi": Case(queries=(90, 90), keys=(150, 150), alibi="bh"),
+    "causal-alibi": replace(_GROUPED, queries=(100,), keys=(170,), alibi="h"),
+    "sinks": Case(queries=(140,), keys=(100,), heads=8, kv_heads=2, causal=True, window=(31, 0), sinks=True),
+    "bias": Case(bias="bhqk"),
+    "fixed-bias": Case(queries=(136, 136), bias="hqk", learned=False, causal=True),
+    "shared-bias": replace(_GROUPED, queries=(80, 80), bias="hqk"),
+    "key-bias": Case(queries=(90, 90), keys=(70, 70), bias="bk"),
+    "query-bias": Case(queries=(90, 90), bias="q", return_lse=True),
+    "float32-bias": Case(queries=(90, 90), bias="qk", bias_dtype=torch.float32, dtype=torch.float16),
+    "mask": Case(mask="bqk"),
+    "padding-mask": replace(_GROUPED, queries=(90, 90), mask="bk"),
+    "bias-and-mask": Case(queries=(70, 70), keys=(90, 90), bias="hqk", mask="bk"),
+    "lse-gradient": replace(_GROUPED, queries=(150,), keys=(120,), return_lse=True),
+    "negative-scale": Case(queries=(90,), causal=True, scale=-0.2),
+    "zero-scale": Case(queries=(90,), causal=True, scale=0.0),
+    "deterministic": replace(_GROUPED, queries=(400,), deterministic=True),
+    "deterministic-plain": Case(queries=(300,), dim=128, deterministic=True),
+    "low-scores": Case(queries=(192,), shift=-100.0),
+    "low-scores-ragged": Case(queries=(75,), shift=-100.0, causal=True),
+    "high-scores": Case(queries=(75,), shift=1e3),
+    "everything": Case(
+        queries=(100,) * 2, keys=(130,) * 2, heads=4, kv_heads=2, dim=40, dim_v=24, window=(70, 9), dropout_p=0.2,
+        softcap=3.0, alibi="bh", sinks=True, bias="hqk", mask="bqk", key_range=True, deterministic=True, return_lse=True,
+    ),
+    "every-banded-feature": Case(
+        queries=(200,) * 2, keys=(330,) * 2, heads=8, kv_heads=2, dim=128, window=(150, 9), softcap=3.0, alibi="bh",
+        sinks=True, key_range=True, return_lse=True,
+    ),
+    "layout-bhsd": replace(_GROUPED, queries=(90, 90), strides="bhsd"),
+    "sliced": Case(queries=(90, 90), causal=True, strides="sliced"),
+    "expanded": Case(queries=(97, 97), causal=True, strides="expanded"),
+    "unaligned": Case(queries=(90, 90), causal=True, strides="odd"),
+    "no-sequences": Case(queries=()),
+    "no-queries": Case(queries=(0, 0), keys=(9, 9), causal=True),
+    "no-keys": Case(queries=(9, 9), keys=(0, 0)),
+    "no-keys-sinks": Case(queries=(9, 9), keys=(0, 0), sinks=True, return_lse=True),
+    "no-heads": Case(queries=(9,), heads=0),
+    "packed": _PACKED,
+    "packed-causal": replace(_PACKED, heads=6, kv_heads=2, causal=True),
+    "packed-uneven": _UNEVEN,
+    "packed-uneven-causal": replace(_UNEVEN, causal=True, dim=128),
+    "packed-window": replace(_UNEVEN, causal=True, window=(40, 0)),
+    "packed-alibi": replace(_UNEVEN, causal=True, alibi="bh", softcap=5.0),
+    "packed-sinks": replace(_UNEVEN, heads=8, causal=True, sinks=True, return_lse=True),
+    "packed-dropout": replace(_PACKED, causal=True, dropout_p=0.25),
+    "packed-deterministic": replace(_PACKED, causal=True, deterministic=True),
+    "packed-wide": replace(_UNEVEN, dim=256, causal=True),
+    "packed-sliced": replace(_PACKED, causal=True, strides="sliced"),
+    "packed-no-keys": Case("packed", (5, 3), (0, 0)),
+    "decode": _STEP,
+    "decode-nan": replace(_STEP, finite_cache=False),
+    "decode-long": replace(_STEP, queries=(1,), keys=(1500,), heads=4, dim=128),
+    "decode-long-sinks": replace(_STEP, queries=(1, 1), keys=(900, 0), heads=4, kv_heads=1, sinks=True, page_size=32),
+    "decode-window": replace(_STEP, window=(50, 0), softcap=4.0),
+    "decode-alibi": replace(_APPEND, alibi="bh"),
+    "decode-value-dim": replace(_STEP, dim=192, dim_v=128),
+    "decode-starts": replace(_APPEND, cache_starts=True),
+    "decode-bidirectional": replace(_APPEND, causal=False, append=False),
+    "decode-sliced": replace(_APPEND, strides="sliced"),
+    "decode-unaligned": replace(_APPEND, strides="odd", finite_cache=False),
+    "append": _APPEND,
+    "append-nan": replace(_APPEND, finite_cache=False),
+    "rotary": replace(_APPEND, rotary="halves"),
+    "rotary-interleaved": replace(_APPEND, rotary="interleaved", causal=False),
+    "pages-of-1": replace(_STEP, page_size=1),
+    "pages-of-24": replace(_APPEND, page_size=24, rotary="halves"),
+    "pages-of-256": replace(_APPEND, keys=(254, -1, 0, 300), page_size=256),
+    "pages-nan": replace(_APPEND, page_size=256, finite_cache=False),
+    "mixed-prefill": _MIXED,
+    "cache-everything": replace(
+        _MIXED, keys=(600, -1, 0, 77), dim=40, dim_v=24, window=(400, 0), softcap=3.0, alibi="h", sinks=True,
+        rotary="interleaved", cache_starts=True, finite_cache=False,
+    ),
+}  # fmt: skip
+
+
+def cases_for(record: Record) -> dict[str, Case]:
+    """The common cases, and those at the edges of this record: each dtype, and head dims in and out of range."""
+    cases, span = dict(CASES), record.head_dim
+    for dtype in torch.float16, torch.float32, torch.float64:
+        name = str(dtype).removeprefix("torch.")
+        cases[name] = replace(_GROUPED, queries=(150,), dtype=dtype)
+        cases[f"packed-{name}"] = replace(_PACKED, dtype=dtype)
+        cases[f"append-{name}"] = replace(_APPEND, dtype=dtype, rotary="halves")
+    cases["everything-float32"] = replace(CASES["everything"], dtype=torch.float32)
+    largest = min(span.max or 520, 520)
+    for dim in sorted({max(span.min or 1, 1), 20, 72, 96, 128, 160, 256, largest, largest + 8}):
+        cases[f"dim-{dim}"] = Case(queries=(140,), heads=2, kv_heads=1, dim=dim, causal=True)
+    cases["widest-float32"] = replace(cases[f"dim-{largest}"], queries=(50,), dtype=torch.float32)
+    cases["decode-widest"] = replace(_STEP, dim=largest)
+    return cases

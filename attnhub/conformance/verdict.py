@@ -1,0 +1,138 @@
+"""Running a call on a backend, and comparing everything that it gives with the oracle."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnhub._inspection import function_for
+from attnhub.conformance.case import Case, Inputs
+from attnhub.conformance.oracle import reference
+
+OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
+# In units of eps times the largest true value. Half types are accumulated in float32; the others have nothing wider.
+ROUNDING_FLOOR = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 16, torch.float64: 16}
+
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_RESULTS = ("out", "lse", "k_cache", "v_cache")
+
+Arguments = dict[str, Any]  # q, k and v among the keywords
+
+
+class Mismatch(AssertionError):
+    """A backend's result is further from the truth than rounding explains."""
+
+
+def check_case(case: Case, backend: str, device: torch.device) -> None:
+    """Raises Mismatch, or UnsupportedError if the backend refuses the case."""
+    inputs = Inputs(case, device)
+    arguments = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.keywords, "backend": backend}
+    wanted = () if not case.grad or case.call == "cache" else _DIFFERENTIABLE if case.learned else _DIFFERENTIABLE[:3]
+    check_call(arguments, wanted, lambda like: inputs.strided(inputs.random(*like.shape, dtype=like.dtype)))
+
+
+def check_call(
+    arguments: Arguments, wanted: tuple[str, ...], make_gradient: Callable[[Tensor], Tensor] = torch.randn_like
+) -> None:
+    """Check a call's results, and its gradients for the arguments named in `wanted`."""
+    incoming: list[Tensor] = []
+
+    def gradients_for(results: list[Tensor]) -> list[Tensor]:
+        incoming.extend(make_gradient(result) for result in results[len(incoming) :])
+        return [gradient.to(result.dtype) for gradient, result in zip(incoming, results, strict=False)]
+
+    got = _evaluate(_attend, arguments, wanted, gradients_for)
+    if arguments.get("deterministic"):
+        again = _evaluate(_attend, arguments, wanted, gradients_for)
+        if unstable := [name for name, x in got.items() if not torch.equal(x, again[name])]:
+            raise Mismatch(f"{', '.join(unstable)} changed between two deterministic runs")
+    if arguments.get("dropout_p"):
+        arguments = arguments | {"dropout_factors": _dropout_factors(arguments)}
+    in_float64 = {name: x.double() if _is_float(x) else x for name, x in arguments.items()}
+    truth, plain = (_evaluate(reference, each, wanted, gradients_for) for each in (in_float64, arguments))
+    faults = [find_fault(name, x, truth[name], plain[name], arguments["q"].dtype) for name, x in got.items()]
+    if any(faults):
+        raise Mismatch("; ".join(filter(None, faults)))
+
+
+def find_fault(name: str, got: Tensor, truth: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:
+    if got.shape != truth.shape:
+        return f"{name} has shape {tuple(got.shape)}, not {tuple(truth.shape)}"
+    is_finite = truth.isfinite()
+    if not torch.equal(got.isfinite(), is_finite) or not torch.equal(got == -torch.inf, truth == -torch.inf):
+        return f"{name} has {int((got.isfinite() != is_finite).sum())} values that are wrongly infinite, NaN or finite"
+    if not is_finite.any():
+        return None
+    error, yardstick = (float((x.double() - truth)[is_finite].nan_to_num(0, 0, 0).abs().max()) for x in (got, plain))
+    largest = float(truth[is_finite].abs().max())
+    # Where the truth is 0 by cancellation, what rounds is terms of the inputs' size, about 1.
+    floor = ROUNDING_FLOOR[dtype] * torch.finfo(dtype).eps * (largest if largest > 1e-9 else 1)
+    allowed = (OUTPUT_FACTOR if name in _RESULTS else GRADIENT_FACTOR) * yardstick + floor
+    return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed" if error > allowed else None
+
+
+def _is_float(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+    """The real call. Dropout always draws from the same state, and the caller's generator is left alone."""
+    with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=bool(keywords.get("dropout_p"))):
+        if keywords.get("dropout_p"):
+            (torch.cuda.default_generators[q.get_device()] if q.is_cuda else torch.default_generator).manual_seed(7)
+        _poison_free_memory(q)
+        result = function_for(keywords)(q, k, v, **keywords)
+    return result if keywords.get("return_lse") else (result, None)
+
+
+def _poison_free_memory(like: Tensor) -> None:
+    """Leave NaN in the blocks that the allocator hands out next, so that an unwritten result shows."""
+    sizes = [like.numel(), like.numel() // 2, like.numel() // max(like.shape[-1], 1)] * 3
+    held = [torch.full((size,), torch.nan, dtype=like.dtype, device=like.device) for size in sizes]
+    del held
+
+
+def _evaluate(
+    run: Callable[..., tuple[Tensor, Any]], arguments: Arguments, wanted: tuple[str, ...],
+    gradients_for: Callable[[list[Tensor]], list[Tensor]],
+) -> dict[str, Tensor]:  # fmt: skip
+    leaves = {name: arguments[name].detach().requires_grad_() for name in wanted if arguments.get(name) is not None}
+    caches = {name: _copy_with_strides(arguments[name]) for name in "kv"} if arguments.get("k_new") is not None else {}
+    out, lse = run(**arguments | leaves | caches)
+    results = {"out": out.detach()} | {f"{name}_cache": cache for name, cache in caches.items()}
+    if arguments.get("return_lse"):
+        results["lse"] = lse.detach()
+    if leaves:
+        outputs = [out, lse] if arguments.get("return_lse") is True else [out]
+        gradients: Any = map(torch.zeros_like, leaves.values())
+        if out.requires_grad:  # the oracle's is a constant when there are no sequences
+            incoming = gradients_for(outputs)
+            _poison_free_memory(arguments["q"])
+            gradients = torch.autograd.grad(outputs, list(leaves.values()), incoming, materialize_grads=True)
+        results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def _copy_with_strides(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
+
+
+def _dropout_factors(arguments: Arguments) -> list[Tensor]:
+    """The mask that the backend drew, read off with equal scores and one-hot values: (H, Sq, Sk) a sequence."""
+    q, v, is_bhsd = arguments["q"], arguments["v"], arguments.get("layout") == "bhsd"
+    flattened = {
+        name: torch.zeros_like(x) for name in ("q", "bias", "alibi_slopes") if _is_float(x := arguments.get(name))
+    }
+    seq_axis, width = 2 if is_bhsd else v.ndim - 3, v.shape[-1]
+    keys, parts = torch.arange(v.shape[seq_axis], device=v.device), []
+    for start in range(0, max(len(keys), 1), width):
+        one_hot = (keys[:, None] - start == torch.arange(width, device=v.device)).to(v.dtype)
+        values = (one_hot if is_bhsd else one_hot[:, None]).expand(v.shape).contiguous()
+        parts.append(_attend(**arguments | flattened | {"v": values})[0] != 0)
+    factors = torch.cat(parts, -1)[..., : len(keys)].double() / (1 - arguments["dropout_p"])
+    if q.ndim == 4:
+        return list(factors if is_bhsd else factors.transpose(1, 2))
+    spans = zip(*(pairwise(arguments[name].tolist()) for name in ("cu_seqlens_q", "cu_seqlens_k")), strict=True)
+    return [factors[slice(*rows), :, slice(*columns)].transpose(0, 1) for rows, columns in spans]
