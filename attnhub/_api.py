@@ -17,7 +17,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     window: Sequence[int | None] | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # a float default would make a dynamic compile trace twice, to find that it is fixed
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -81,7 +81,7 @@ def varlen_attention(
     causal: bool = False,
     scale: float | None = None,
     window: Sequence[int | None] | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,

@@ -35,10 +35,21 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_batched_gradient(x: Tensor | None) -> bool:
+    """Whether `x` comes from `is_grads_batched=True`, whose vmap is not torch.func's."""
+    return x is not None and torch._C._functorch.is_legacy_batchedtensor(x)
+
+
 def has_forward_tangent(tensors: Iterable[Tensor | None]) -> bool:
     if forward_ad._current_level < 0:
         return False
-    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    # A nested transform hides the tangents of an outer one, so there every tensor is taken to have one.
+    return is_transformed() or any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def in_backward_pass() -> bool:

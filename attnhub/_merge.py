@@ -1,11 +1,12 @@
 """Combining attention over disjoint sets of keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from attnhub.checks import tensors as check
+from attnhub.checks.scalars import shown
 
 
 def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -18,7 +19,7 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
     Returns:
         The output and the LSE, shaped as one part's.
     """
-    outs, lses = list(outs), list(lses)
+    outs, lses = _parts("outs", outs), _parts("lses", lses)
     _check_parts(outs, lses)
     stacked = torch.stack(lses).to(check.statistics_dtype(outs[0].dtype))
     top = stacked.detach().amax(0)
@@ -31,6 +32,12 @@ def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> t
     for part in range(1, len(outs)):
         out = out + outs[part].masked_fill(absent[part], 0) * shares[part]
     return out.to(outs[0].dtype).contiguous(), (top + total.log()).masked_fill(empty, -torch.inf)
+
+
+def _parts(name: str, value: object) -> list[Tensor]:
+    if not isinstance(value, Iterable) or (isinstance(value, Tensor) and value.ndim == 0):
+        raise TypeError(f"{name} must be a sequence of tensors, one a part, but is {shown(value)}")
+    return list(value)
 
 
 def _check_parts(outs: list[Tensor], lses: list[Tensor]) -> None:

@@ -12,8 +12,9 @@ from torch import Tensor
 from attnhub import _dispatch
 from attnhub._errors import UnsupportedError
 from attnhub._inputs import CacheTensors, Options, Tensors
-from attnhub._internals import activation_memory_budget, is_plain_eager
+from attnhub._internals import activation_memory_budget, is_batched_gradient, is_plain_eager, is_transformed
 from attnhub._problem import describe
+from attnhub.checks.calls import refuse_tangents
 from attnhub.checks.tensors import statistics_dtype
 from attnhub.plugin import Forward, Gradients
 from attnhub.routing import selector
@@ -25,7 +26,8 @@ def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
         # Drawn outside the op: inside, the compiler would merge two equal calls into one mask.
         tensors = Tensors(*tensors[:-1], torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device))
     if q.is_meta or not is_plain_eager(tensors):
-        return torch.ops.attnhub.forward(*tensors, *options)
+        op = _TransformedAttention.apply if is_transformed() else torch.ops.attnhub.forward
+        return op(*tensors, *options)
     if options.grad:
         return _EagerAttention.apply(tensors, options, *tensors[:_DIFFERENTIABLE])
     return _dispatch.forward(describe(tensors, options), tensors, options)[0][:2]
@@ -48,12 +50,18 @@ class _EagerAttention(torch.autograd.Function):
     def forward(ctx: Any, tensors: Tensors, options: Options, *_differentiable: Tensor | None) -> tuple[Tensor, Any]:
         problem = describe(tensors, options)
         (out, lse, rng_state), ctx.decision = _dispatch.forward(problem, tensors, options)
-        ctx.problem, ctx.rng_state = problem, rng_state
+        ctx.rng_state = rng_state
         _save(ctx, tensors, options, out, lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_tangents((d_out, d_lse))
+        if not is_plain_eager((d_out, d_lse)) or is_batched_gradient(d_out) or is_batched_gradient(d_lse):
+            # A raw kernel cannot read a wrapped gradient. The op unwraps it, but may pick a backend with another mask.
+            if not ctx.options.dropout_p:
+                return None, None, *_gradients_by_op(ctx, d_out, d_lse)
+            d_out, d_lse = (None if x is None else _unwrapped(x) for x in (d_out, d_lse))
         *inputs, out, lse = ctx.saved_tensors
         d_out = torch.zeros_like(out) if d_out is None else d_out
         arguments = (ctx.decision, Tensors(*inputs), Forward(out, lse, ctx.rng_state), d_out, d_lse)
@@ -74,7 +82,12 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise NotImplementedError("attnhub has no second derivative")
 
 
+def _unwrapped(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+
+
 def _save(ctx: Any, tensors: Tensors, options: Options, out: Tensor, lse: Tensor | None) -> None:
+    ctx.options = options
     ctx.save_for_backward(*tensors, out, lse)
     ctx.set_materialize_grads(False)
     if not options.lse_grad:
@@ -116,38 +129,71 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _empty_results(tensors.q, tensors.v, options.returns_lse or options.grad)
 
 
-def _backward(*arguments: Any) -> list[Tensor]:
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = _split(arguments)
     out, lse, d_out, d_lse = arguments[_INPUTS:]
     # The choice is a pure function of these arguments, so this repeats the forward op's decision.
     decision = selector.select(describe(tensors, options, traced=True), out.device, options.choice)
     gradients = _dispatch.backward(decision, tensors, Forward(out.contiguous(), lse.contiguous()), d_out, d_lse)
-    return [gradient.contiguous() for gradient in gradients if gradient is not None]
+    needed = zip(gradients, _needed_gradients(options), strict=True)
+    return tuple(x.contiguous() if wanted and x is not None else out.new_empty(0) for x, wanted in needed)
 
 
 def _needed_gradients(options: Options) -> tuple[bool, ...]:
-    return True, True, True, options.bias_grad, options.sinks_grad
+    return options.grad, options.grad, options.grad, options.bias_grad, options.sinks_grad
 
 
-def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    needed = _needed_gradients(_split(arguments)[1])
-    return [x.new_empty(x.shape) for x, wanted in zip(arguments, needed, strict=False) if wanted]
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    needed = zip(arguments, _needed_gradients(_split(arguments)[1]), strict=False)
+    return tuple(x.new_empty(x.shape) if wanted else arguments[0].new_empty(0) for x, wanted in needed)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.options = _split(inputs)
-    _save(ctx, tensors, ctx.options, *output)
+    _save(ctx, *_split(inputs), *output)
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    if not ctx.options.grad:
-        raise RuntimeError("this attnhub call was traced without gradients: trace it again with inputs that need them")
+    # Export and vmap can hide, when the call is checked, that an input will need a gradient.
+    planned = (*_needed_gradients(ctx.options), False)  # the last is for alibi_slopes
+    for name, is_needed, is_planned in zip(Tensors._fields, ctx.needs_input_grad, planned, strict=False):
+        if is_needed and not is_planned:
+            raise RuntimeError(
+                f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that "
+                "requires one, or put torch.func.grad inside vmap"
+            )
+    return *_gradients_by_op(ctx, d_out, d_lse), *[None] * (_INPUTS - _DIFFERENTIABLE)
+
+
+def _gradients_by_op(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
     *inputs, out, lse = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    d_lse = d_lse if ctx.options.lse_grad else None
-    found = iter(torch.ops.attnhub.backward(*inputs, *ctx.options, out, lse, d_out, d_lse))
-    gradients = [next(found) if wanted else None for wanted in _needed_gradients(ctx.options)]
-    return *gradients, *[None] * (_INPUTS - _DIFFERENTIABLE)
+    op = _TransformedBackward.apply if is_transformed() else torch.ops.attnhub.backward
+    found = op(*inputs, *ctx.options, out, lse, d_out, d_lse if ctx.options.lse_grad else None)
+    return [x if wanted else None for x, wanted in zip(found, _needed_gradients(ctx.options), strict=True)]
+
+
+class _TransformedAttention(torch.autograd.Function):
+    """The forward op under torch.func, which cannot use the autograd formula that an op registers."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_setup_context)
+    backward = staticmethod(_differentiate)
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+        return torch.ops.attnhub.forward(*arguments)
+
+
+class _TransformedBackward(_NoSecondDerivative):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return torch.ops.attnhub.backward(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Nothing is saved, since its own backward pass only raises."""
 
 
 def _cache(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -180,9 +226,10 @@ def _define(name: str, schema: str, run: Any, shapes: Any) -> None:
 
 
 _RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
+_GRADIENTS = ", ".join(["Tensor"] * _DIFFERENTIABLE)
 _WRITTEN = {"k_cache": "Tensor(a!)", "v_cache": "Tensor(b!)"}
 _define("forward", f"({_parameters(Tensors, Options)}) -> (Tensor, Tensor)", _forward, _forward_shapes)
-_define("backward", f"({_parameters(Tensors, Options)}, {_RESULTS}) -> Tensor[]", _backward, _backward_shapes)
+_define("backward", f"({_parameters(Tensors, Options)}, {_RESULTS}) -> ({_GRADIENTS})", _backward, _backward_shapes)
 _define("read_cache", f"({_parameters(CacheTensors, Options)}) -> (Tensor, Tensor)", _cache, _cache_shapes)
 _define(
     "update_cache", f"({_parameters(CacheTensors, Options, **_WRITTEN)}) -> (Tensor, Tensor)", _cache, _cache_shapes

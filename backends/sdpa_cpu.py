@@ -5,6 +5,7 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
+from .chunked.backend import Chunked
 from .support.additive import additive_scores, empty_rows, finite_lse
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -19,6 +20,9 @@ class SdpaCpu(Backend):
         scores = additive_scores(problem, tensors)
         q, k, v = map(_heads_first, tensors[:3])
         out, lse = _FORWARD(q, k, v, 0.0, problem.right == 0, attn_mask=scores, scale=problem.scale)
+        # The kernel can take a row of NaN scores for an empty one, to which it gives an output and an LSE of 0.
+        if not lse.all() and not (q.isfinite().all() and k.isfinite().all()):
+            return Chunked().forward(problem, tensors)
         if scores is not None and problem.needs_lse:
             lse = lse.masked_fill(empty_rows(problem, scores), -torch.inf)
         return Forward(out.transpose(1, 2), lse)

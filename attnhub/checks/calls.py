@@ -19,12 +19,12 @@ def dense_call(
     q: Any, k: Any, v: Any, causal: Any, scale: Any, window: Any, dropout_p: Any, softcap: Any, alibi_slopes: Any,
     sinks: Any, bias: Any, mask: Any, key_range: Any, deterministic: Any, return_lse: Any, layout: Any, backend: Any,
 ) -> tuple[Tensors, Options]:  # fmt: skip
-    if layout != "bshd" and layout != "bhsd":
+    if not isinstance(layout, str) or layout not in _LAYOUTS:
         raise ValueError(f'layout must be "bshd" or "bhsd", but is {scalars.shown(layout)}')
     q, k, v = _operands(q, k, v, _LAYOUTS[layout])
+    check.matching_heads(q, k, v, "k", "v", 1 if layout == "bhsd" else -2)
     if layout == "bhsd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    check.matching_heads(q, k, v, "k", "v")
     batch, seq_q, heads, _ = q.shape
     kv_batch, seq_k, _, _ = k.shape
     if batch != kv_batch:
@@ -99,10 +99,16 @@ def cache_call(
     if k_new is not None or v_new is not None:
         k_new, v_new = _new_tokens("k_new", k_new, q, k_cache, q_axes), _new_tokens("v_new", v_new, q, v_cache, q_axes)
         if k_new.shape[:-1] != v_new.shape[:-1]:
-            raise ValueError(f"k_new and v_new must hold the same tokens, but are {k_new.shape} and {v_new.shape}")
+            raise ValueError(
+                f"k_new and v_new must hold the same tokens, but are {tuple(k_new.shape)} and {tuple(v_new.shape)}"
+            )
     if rotary_cos is not None or rotary_sin is not None:
         rotary_cos, rotary_sin = _rotary_tables(rotary_cos, rotary_sin, q, k_new)
         capacity = torch.sym_min(capacity, rotary_cos.shape[0])
+    if max_seqlen_q is not None:
+        max_seqlen_q = scalars.length_bound("max_seqlen_q", max_seqlen_q)
+        if cu_seqlens_q is None and max_seqlen_q < q.shape[1]:
+            raise ValueError(f"max_seqlen_q is {max_seqlen_q}, but q has sequences of {q.shape[1]}")
     if max_seqlen_k is not None:
         max_seqlen_k = scalars.length_bound("max_seqlen_k", max_seqlen_k)
     if isinstance(cache_lengths, Tensor):
@@ -112,6 +118,8 @@ def cache_call(
         new = 0 if k_new is None or cu_seqlens_q is not None else k_new.shape[1]
         if length >= 0 and length + new > capacity:
             raise ValueError(overflow_message(length, new, capacity))
+        if length >= 0 and max_seqlen_k is not None and length + new > max_seqlen_k:
+            raise ValueError(f"max_seqlen_k is {max_seqlen_k}, but a sequence has {length + new} keys")
         cache_lengths = torch.full((batch,), torch.sym_max(length, -1), dtype=torch.int32, device=device)
 
     tensors = CacheTensors(
@@ -125,7 +133,8 @@ def cache_call(
     return tensors, Options(
         choice_in_force(backend), None if scale is None else scalars.number("scale", scale),
         *scalars.band(causal, window), scalars.softcap(softcap), scalars.lse_request(return_lse)[0],
-        None if max_seqlen_q is None else scalars.length_bound("max_seqlen_q", max_seqlen_q), max_seqlen_k,
+        max_seqlen_q, max_seqlen_k,
+        dropout_p=0.0,  # left to its default, it would make a dynamic compile trace twice
         finite_cache=scalars.flag("finite_cache", finite_cache),
         rotary_interleaved=scalars.flag("rotary_interleaved", rotary_interleaved),
     )  # fmt: skip
@@ -164,7 +173,7 @@ def _options(
     tensors: Tensors, causal: Any, scale: Any, window: Any, dropout_p: Any, softcap: Any, deterministic: Any,
     return_lse: Any, backend: Any, max_seqlen_q: int | None = None, max_seqlen_k: int | None = None,
 ) -> Options:  # fmt: skip
-    _refuse_tangents(tensors)
+    refuse_tangents(tensors)
     returns_lse, differentiable_lse = scalars.lse_request(return_lse)
     grad = bias_grad = sinks_grad = False
     if torch.is_grad_enabled():
@@ -214,7 +223,7 @@ def _rotary_tables(cos: Any, sin: Any, q: Tensor, k_new: Tensor | None) -> tuple
 
 
 def _refuse_gradients(tensors: CacheTensors) -> None:
-    _refuse_tangents(tensors)
+    refuse_tangents(tensors)
     if torch.is_grad_enabled():
         for name, x in zip(CacheTensors._fields, tensors, strict=True):
             if x is not None and x.requires_grad:
@@ -224,6 +233,6 @@ def _refuse_gradients(tensors: CacheTensors) -> None:
                 )
 
 
-def _refuse_tangents(tensors: Tensors | CacheTensors) -> None:
+def refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
     if has_forward_tangent(tensors):
         raise NotImplementedError("attnhub has no forward-mode derivative")

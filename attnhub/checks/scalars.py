@@ -1,6 +1,5 @@
 """Checks of the arguments that are not tensors. torch.compile traces them."""
 
-import math
 import numbers
 from typing import Any
 
@@ -18,7 +17,7 @@ def shown(value: object) -> str:
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if isinstance(value, torch.Tensor | str) or value not in (0, 1):
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, but is {shown(value)}")
     return bool(value)
 
@@ -26,8 +25,8 @@ def flag(name: str, value: Any) -> bool:
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | numbers.Real):
         raise TypeError(f"{name} must be a Python number, but is {shown(value)}")
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, but is {value}")
+    if not -3e38 < value < 3e38:  # kernels take it as a float32
+        raise ValueError(f"{name} must be finite in float32, but is {shown(value)}")
     return float(value)
 
 
@@ -51,13 +50,13 @@ def band(causal: Any, window: Any) -> tuple[int | None, int | None]:
     """How far a query sees to the left and to the right. None is open."""
     left = right = None
     if window is not None:
-        if isinstance(window, numbers.Integral):
+        if isinstance(window, numbers.Integral) and not isinstance(window, bool) and int(window) > 0:
             raise TypeError(
                 f"window={window} is ambiguous. Pass (left, right): ({int(window) - 1}, 0) keeps {window} keys, the "
                 f"query's own included, and ({window}, 0) keeps {window} keys before it as well as its own"
             )
         if not isinstance(window, tuple | list) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right), but is {shown(window)}")
+            raise TypeError(f"window must be a pair (left, right), or None for no window, but is {shown(window)}")
         left, right = _window_side(window[0]), _window_side(window[1])
     return left, 0 if flag("causal", causal) else right
 
@@ -68,7 +67,7 @@ def _window_side(value: Any) -> int | None:
     distance = integer("each side of window", value)
     if distance < -1:
         raise ValueError(f"each side of window must be 0 or more, or None or -1 for open, but one is {distance}")
-    return None if distance == -1 else distance
+    return None if distance == -1 or distance >= 2**62 else distance  # an op takes only 64-bit integers
 
 
 def softcap(value: Any) -> float | None:

@@ -110,8 +110,8 @@ def _per_score(name: str, value: Tensor, scores: tuple[int, ...]) -> Tensor:
     return value
 
 
-def matching_heads(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str) -> None:
-    """q, k and v, heads next to last, agree in dtype, head dim and head counts."""
+def matching_heads(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, head_axis: int = -2) -> None:
+    """q, k and v agree in dtype, head dim and head counts."""
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, {k_name} and {v_name} must share a dtype, but are {q.dtype}, {k.dtype} and {v.dtype}")
@@ -121,10 +121,11 @@ def matching_heads(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str) ->
         )
     if q_shape[-1] != k_shape[-1]:
         raise ValueError(f"q and {k_name} must share a head dim, but have {q_shape[-1]} and {k_shape[-1]}")
-    if not divides(k_shape[-2], q_shape[-2]):
-        swapped = q.ndim == 4 and divides(k_shape[1], q_shape[1])
+    if not divides(k_shape[head_axis], q_shape[head_axis]):
+        seq_axis = 2 if head_axis == 1 else 1
+        swapped = q.ndim == 4 and divides(k_shape[seq_axis], q_shape[seq_axis])
         raise ValueError(
-            f"the {k_shape[-2]} heads of {k_name} must divide the {q_shape[-2]} heads of q."
+            f"the {k_shape[head_axis]} heads of {k_name} must divide the {q_shape[head_axis]} heads of q."
             + (" Are the heads and seq axes swapped? See the layout argument of attention()." if swapped else "")
         )
 

@@ -14,7 +14,7 @@ _read_check_variable = environment_reader("ATTNHUB_CHECK")
 
 
 def checking_requested(device: torch.device) -> bool:
-    """Whether ATTNHUB_CHECK is on. A CUDA graph cannot wait for the GPU, so nothing is checked while one is captured."""
+    """Whether ATTNHUB_CHECK is on. A CUDA graph cannot wait for the GPU, so its capture is never checked."""
     if _read_check_variable().strip().lower() in ("", "0", "false", "no", "off"):
         return False
     return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
@@ -48,8 +48,8 @@ def check_cache(tensors: CacheTensors, options: Options) -> None:
 
 def _check_pages(tensors: CacheTensors, table: Tensor, totals: list[int]) -> None:
     pages, page_size = tensors.k_cache.shape[:2]
-    first_slot = torch.arange(table.shape[1]) * page_size
-    used = first_slot < torch.tensor(totals, dtype=torch.int64)[:, None]
+    first_slot = torch.arange(table.shape[1], device=table.device) * page_size
+    used = first_slot < torch.tensor(totals, dtype=torch.int64, device=table.device)[:, None]
     if tensors.cache_starts is not None:
         unread = torch.minimum(tensors.cache_starts, tensors.cache_lengths).cpu()
         used &= first_slot + page_size > unread[:, None]
