@@ -1,0 +1,188 @@
+"""flash-attn 2's seven functions, as calls of attnhub's three. docs/migrating.md lists where they differ."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnhub._api import attention, varlen_attention
+from attnhub._errors import UnsupportedError
+from attnhub.checks import scalars
+from attnhub.checks import tensors as check
+from attnhub.flash_attn import _cache
+
+
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
+    deterministic: bool = False, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`attnhub.attention` for q (B, Sq, H, D) and k and v (B, Sk, Hk, D).
+
+    With `return_attn_probs` it gives the output, the LSE (B, H, Sq) and an empty tensor.
+    """
+    keywords = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    keywords |= _training(dropout_p, deterministic, return_attn_probs)
+    with _keeping_half_precision(q, k, v):
+        return _results(attention(q, k, v, **keywords))
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor, kv: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
+    deterministic: bool = False, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_func` for kv (B, Sk, 2, Hk, D)."""
+    k, v = _unstack("kv", kv, "batch", "seq")
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
+    deterministic: bool = False, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_func` for qkv (B, S, 3, H, D)."""
+    q, k, v = _unstack("qkv", qkv, "batch", "seq")
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
+
+
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
+    deterministic: bool = False, return_attn_probs: bool = False, block_table: Tensor | None = None,
+) -> Any:  # fmt: skip
+    """`attnhub.varlen_attention` for q (query tokens, H, D) and k and v (key tokens, Hk, D).
+
+    With `block_table`, k and v are a paged cache (pages, page size, Hk, D), and there is no backward pass.
+    With `return_attn_probs` it gives the output, the LSE (H, query tokens) and an empty tensor.
+    """
+    scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    training = _training(dropout_p, deterministic, return_attn_probs)
+    max_seqlen_q, max_seqlen_k = _on_host(max_seqlen_q), _on_host(max_seqlen_k)
+    if block_table is None:
+        lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        with _keeping_half_precision(q, k, v):
+            return _results(varlen_attention(q, k, v, *lengths, **scoring | training))
+    if training["dropout_p"]:
+        raise UnsupportedError(f"dropout_p={dropout_p} cannot be combined with block_table, which is for inference")
+    key_counts = check.offsets("cu_seqlens_k", cu_seqlens_k, check.tensor("q", q, None).device).diff()
+    return _results(
+        _cache.attend(
+            q, k, v, cache_lengths=key_counts, page_table=block_table, cu_seqlens_q=cu_seqlens_q,
+            max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, return_lse=return_attn_probs, **scoring,
+        )
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor, kv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
+    window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
+    deterministic: bool = False, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_varlen_func` for kv (key tokens, 2, Hk, D)."""
+    k, v = _unstack("kv", kv, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, window_size,
+        softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout_p: float = 0.0, softmax_scale: float | None = None,
+    causal: bool = False, window_size: Sequence[int] = (-1, -1), softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None, deterministic: bool = False, return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """`flash_attn_varlen_func` for qkv (tokens, 3, H, D)."""
+    q, k, v = _unstack("qkv", qkv, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale, causal, window_size, softcap,
+        alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
+    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None, cache_leftpad: Tensor | None = None, block_table: Tensor | None = None,
+    softmax_scale: float | None = None, causal: bool = False, window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0, rotary_interleaved: bool = True, alibi_slopes: Tensor | None = None, num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:  # fmt: skip
+    """`attnhub.kvcache_attention` for q (B, Sq, H, D), with flash-attn's defaults and rotary positions.
+
+    Sequence b uses row `cache_batch_idx[b]` of the caches, or the pages in `block_table[b]`, or else row b. Without
+    `cache_seqlens` every slot counts. `num_splits` is a hint on speed that each backend settles for itself.
+    """
+    scalars.integer("num_splits", num_splits)
+    k_cache, v_cache, table = _cache.locate_sequences(q, k_cache, v_cache, cache_batch_idx, block_table)
+    if cache_seqlens is None:
+        if k is not None:
+            raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
+        cache_seqlens = _cache.slots_per_sequence(k_cache, table)
+    result = _cache.attend(
+        q, k_cache, v_cache, cache_lengths=cache_seqlens, cache_starts=cache_leftpad, page_table=table, k_new=k,
+        v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved,
+        return_lse=return_softmax_lse, **_scoring(softmax_scale, causal, window_size, softcap, alibi_slopes),
+    )  # fmt: skip
+    return _results(result)[:2] if return_softmax_lse else result
+
+
+def _scoring(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any) -> dict[str, Any]:
+    """flash-attn reads any negative window side as open, and any cap up to 0 as none."""
+    if isinstance(window_size, tuple | list):
+        window_size = [max(scalars.integer("each side of window_size", side), -1) for side in window_size]
+    return {
+        "scale": None if softmax_scale is None else scalars.number("softmax_scale", _on_host(softmax_scale)),
+        "causal": causal,
+        "window": window_size,
+        "softcap": None if softcap is None else max(scalars.number("softcap", softcap), 0.0),
+        "alibi_slopes": alibi_slopes,
+    }
+
+
+def _training(dropout_p: Any, deterministic: Any, return_attn_probs: Any) -> dict[str, Any]:
+    rate, returns_lse = scalars.dropout_rate(dropout_p), scalars.flag("return_attn_probs", return_attn_probs)
+    if returns_lse and rate > 0:
+        raise UnsupportedError(
+            f"return_attn_probs=True with dropout_p={rate} asks for flash-attn's own dropout pattern, which attnhub "
+            "cannot give. For the LSE alone, call attnhub.attention or varlen_attention with return_lse=True"
+        )
+    # False is flash-attn's default rather than a wish, so torch's global setting still counts.
+    return {"dropout_p": rate, "deterministic": deterministic or None, "return_lse": returns_lse}
+
+
+def _results(result: Tensor | tuple[Tensor, Tensor]) -> Any:
+    if isinstance(result, Tensor):
+        return result
+    out, lse = result
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf), out.new_empty(0)
+
+
+def _on_host(value: Any) -> Any:
+    """flash-attn takes a tensor where it wants a number, and waits for it. Callers pass `lengths.max()`."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad else value
+
+
+def _unstack(name: str, stacked: Tensor, *leading: str) -> tuple[Tensor, ...]:
+    axes = (*leading, str(len(name)), "heads", "dim")
+    if check.operand(name, stacked, axes, None).shape[-3] != len(name):
+        raise ValueError(f"{name} must be ({', '.join(axes)}), but has shape {tuple(stacked.shape)}")
+    return stacked.unbind(-3)
+
+
+def _keeping_half_precision(q: Tensor, k: Tensor, v: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """flash-attn ignores autocast, so the calls that it accepts must keep their dtype."""
+    if check.is_autocasting(check.tensor("q", q, None).device):
+        dtypes = {q.dtype, check.tensor("k", k, None).dtype, check.tensor("v", v, None).dtype}
+        if len(dtypes) == 1 and q.dtype.itemsize == 2:
+            return torch.autocast(q.device.type, enabled=False)
+    return contextlib.nullcontext()
