@@ -1,0 +1,233 @@
+"""`scaled_dot_product_attention` and `patch_sdpa`, against PyTorch's own math kernel."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointError, checkpoint
+
+import attnhub
+from attnhub import patch_sdpa, scaled_dot_product_attention
+
+
+def doubles(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def heads_first(queries=6, keys=6):
+    return doubles(2, 4, queries, 8), doubles(2, 4, keys, 8), doubles(2, 4, keys, 8)
+
+
+def matches_torch(*arguments, torch_mask=None, **keywords):
+    """Compare output and gradients, and return the problem that attnhub saw."""
+    with attnhub.record() as decisions:
+        out = scaled_dot_product_attention(*arguments, **keywords)
+    with sdpa_kernel(SDPBackend.MATH):
+        truth = torch_sdpa(*arguments, **keywords) if torch_mask is None else torch_sdpa(*arguments[:3], torch_mask)
+    leaves, d_out = [x for x in arguments if getattr(x, "requires_grad", False)], torch.randn_like(out)
+    assert_close(out, truth)
+    assert_close(*(torch.autograd.grad(x, leaves, d_out, materialize_grads=True) for x in (out, truth)))
+    (decision,) = decisions
+    return decision._route.problem
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("q", "k", "v", "enable_gqa"),
+    [
+        ((), (), (), False),
+        ((3,), (3,), (3,), False),
+        ((2, 3), (2, 3), (2, 3), False),
+        ((2, 3, 2, 4), (2, 3, 2, 4), (2, 3, 2, 4), False),
+        ((2, 4), (2, 1), (2, 1), False),
+        ((2, 1), (1, 4), (2, 1), False),
+        ((3, 1, 4), (2, 4), (), False),
+        ((), (2, 3), (3,), False),
+        ((0, 2), (0, 2), (0, 2), False),
+        ((2, 6), (2, 2), (2, 2), True),
+        ((6,), (3,), (3,), True),
+        ((2, 2, 12), (2, 1, 2), (1, 2, 3), True),
+    ],
+)
+def test_leading_axes_and_heads(q, k, v, enable_gqa, is_causal):
+    matches_torch(doubles(*q, 5, 8), doubles(*k, 7, 8), doubles(*v, 7, 4), is_causal=is_causal, enable_gqa=enable_gqa)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(6, 6), (1, 9), (4, 9), (9, 4), (9, 1), (0, 3), (3, 0)])
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+def test_both_causal_alignments_without_a_mask_tensor(queries, keys):
+    tensors, ones = heads_first(queries, keys), torch.ones(queries, keys, dtype=torch.bool)
+    problems = [
+        matches_torch(*tensors, None, 0.0, True, scale=0.7),
+        matches_torch(*tensors, causal_upper_left(queries, keys), torch_mask=ones.tril()),
+        matches_torch(*tensors, causal_lower_right(queries, keys), torch_mask=ones.tril(keys - queries)),
+    ]
+    assert not any(problem.mask_shape or problem.bias_shape for problem in problems)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (5, 7), (5, 1), (4, 1, 7), (2, 1, 5, 7), (3, 1, 1, 1, 7), (3, 2, 4, 5, 7)])
+def test_masks_of_any_rank(shape):
+    tensors = doubles(3, 2, 4, 5, 8), doubles(3, 2, 4, 7, 8), doubles(3, 2, 4, 7, 8)
+    matches_torch(*tensors, torch.rand(shape) > 0.5)
+    problem = matches_torch(*tensors, doubles(*shape))
+    assert problem.bias_shape[1:] == (1, 1, 1, *shape)[-3:]
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(6, 6), (4, 9), (9, 4)])
+def test_a_mask_and_is_causal_both_apply(queries, keys):
+    mask = torch.rand(2, 1, queries, keys) > 0.3
+    matches_torch(*heads_first(queries, keys), mask, is_causal=True, torch_mask=mask.tril())
+
+
+def test_dropout():
+    q, k, _ = heads_first(64, 64)
+    weights = scaled_dot_product_attention(q * 0, k, torch.eye(64).double(), None, 0.25) * 64
+    assert_close(weights[weights != 0], torch.full_like(weights[weights != 0], 1 / 0.75))
+    assert 0.23 < (weights == 0).double().mean() < 0.27
+    matches_torch(*heads_first(), None, 1.0)
+
+
+def test_autocast_casts_the_mask_as_torch_does():
+    q, k, v = torch.randn(3, 1, 2, 6, 8)
+    mask = torch.zeros(6, 6).index_fill(0, torch.tensor([2]), torch.finfo(torch.float32).min)  # -inf in bfloat16
+    with torch.autocast("cpu", torch.bfloat16), attnhub.record() as decisions:
+        out, expected = scaled_dot_product_attention(q, k, v, mask), torch_sdpa(q, k, v, mask)
+    assert_close(out, expected)
+    assert decisions[0]._route.problem.bias_dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"query": doubles(8)}, ValueError, r"query must be \(..., seq, dim\)"),
+        ({"key": doubles(2, 2, 6, 8), "value": doubles(2, 2, 6, 8)}, ValueError, "need enable_gqa=True"),
+        ({"key": doubles(2, 3, 6, 8), "enable_gqa": True}, ValueError, "must divide"),
+        ({"key": doubles(3, 4, 6, 8)}, ValueError, "batch axes"),
+        ({"key": doubles(2, 4, 9, 8), "value": doubles(2, 4, 8, 8), "is_causal": True}, ValueError, "equally long"),
+        ({"attn_mask": torch.ones(2, 6, 6, dtype=torch.bool)}, ValueError, r"must broadcast to \(2, 4, 6, 6\)"),
+        ({"attn_mask": torch.ones(6, 6, dtype=torch.int64)}, TypeError, "boolean or floating"),
+        ({"attn_mask": causal_lower_right(6, 6), "is_causal": True}, ValueError, "is_causal must be False"),
+        ({"attn_mask": causal_lower_right(2, 6)}, ValueError, "6 queries and 6 keys"),
+    ],
+)
+def test_malformed_calls(change, error, message):
+    with pytest.raises(error, match=message):
+        scaled_dot_product_attention(**dict(zip(("query", "key", "value"), heads_first(), strict=True)) | change)
+
+
+def test_one_graph_serves_many_lengths():
+    graphs = []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(scaled_dot_product_attention, fullgraph=True, dynamic=True, backend=count)
+    for length in 9, 12, 17:
+        q, k, mask = doubles(2, 6, length, 8), doubles(2, 3, length + 5, 8), torch.rand(length, length + 5) > 0.2
+        expected = torch_sdpa(q, k, k, mask.tril(), enable_gqa=True)
+        assert_close(compiled(q, k, k, mask, is_causal=True, enable_gqa=True), expected)
+    assert len(graphs) == 1
+
+
+def test_the_patch_catches_every_name_in_its_block_and_thread_only():
+    tensors = heads_first(4, 6)
+    elsewhere = []
+
+    def other_thread():
+        with attnhub.record() as decisions:
+            torch_sdpa(*tensors)
+        elsewhere.append(len(decisions))
+
+    with attnhub.record() as decisions:
+        with pytest.raises(KeyError), patch_sdpa():
+            with patch_sdpa():
+                early = torch_sdpa(*tensors, is_causal=True)
+            late = nn.functional.scaled_dot_product_attention(*tensors, attn_mask=causal_lower_right(4, 6))
+            thread = threading.Thread(target=other_thread)
+            thread.start()
+            thread.join(60)
+            raise KeyError
+        assert_close(early, torch_sdpa(*tensors, is_causal=True))
+        assert_close(late, torch_sdpa(*tensors, causal_lower_right(4, 6)))
+    assert len(decisions) == 2 and elsewhere == [0]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_unmodified_transformer(training, device):
+    """In inference these modules have a fused path that never calls SDPA, and it must be left."""
+    model = nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, batch_first=True).to(device, torch.float64).train(training)
+    source, target = (doubles(2, length, 16).to(device) for length in (7, 5))
+    padding = torch.arange(7, device=device) >= torch.tensor([[7], [4]], device=device)
+    causal = model.generate_square_subsequent_mask(5, device, torch.float64)
+
+    def run():
+        with torch.set_grad_enabled(training):
+            out = model(source, target, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding)
+        return out, torch.autograd.grad(out[..., 0].sum(), list(model.parameters())) if training else ()
+
+    with patch_sdpa(), attnhub.use_backend("sdpa"), attnhub.record() as decisions:
+        got = run()
+    assert len(decisions) == 3
+    assert_close(got, run())
+
+
+@pytest.mark.parametrize("differentiate", [torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
+def test_a_checkpoint_recomputes_under_the_patch(differentiate, device):
+    q = torch.randn(1, 2, 16, 16, device=device, requires_grad=True)
+
+    def gradient(run):
+        torch.manual_seed(0)
+        with patch_sdpa(), attnhub.record() as decisions:
+            q.grad, loss = None, run(lambda x: torch_sdpa(x, x, x, dropout_p=0.5), q).square().sum()
+            found = differentiate(loss, inputs=[q])
+        return q.grad if found is None else found[0], len(decisions)
+
+    plain, _ = gradient(lambda function, x: function(x))
+    assert_close(gradient(lambda function, x: checkpoint(function, x, use_reentrant=False)), (plain, 2))
+
+
+def test_a_recomputation_after_the_block_never_draws_another_mask():
+    tensors = heads_first()
+    with patch_sdpa():
+        out = checkpoint(torch_sdpa, *tensors, None, 0.5, use_reentrant=False)
+        with pytest.raises(attnhub.UnsupportedError, match="use_reentrant=False"):
+            checkpoint(torch_sdpa, *tensors, None, 0.5, use_reentrant=True)
+        checkpoint(torch_sdpa, *tensors, use_reentrant=True).sum().backward()
+        for inference in torch.no_grad, torch.inference_mode:
+            with inference():
+                torch_sdpa(*tensors, None, 0.5)
+    with pytest.raises(CheckpointError):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("module", ["function", "multihead"])
+def test_a_compiled_model_follows_the_patch(module):
+    x, layer = torch.randn(2, 6, 16), nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def model(x):
+        return torch_sdpa(x, x, x, is_causal=True) if module == "function" else layer(x, x, x, need_weights=False)[0]
+
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with attnhub.record() as decisions:
+        with patch_sdpa():
+            patched = compiled(x)
+        assert len(decisions) == 1
+        assert_close(patched, compiled(x))
+    assert len(decisions) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_tensors_are_left_to_torch():
+    parts = [torch.randn(2, length, 8) for length in (3, 5)]
+    x = torch.nested.nested_tensor(parts)
+    with pytest.raises(TypeError, match="nested"):
+        scaled_dot_product_attention(x, x, x)
+    with patch_sdpa(), pytest.warns(UserWarning, match="leaves attention over nested tensors"):
+        out = torch_sdpa(x, x, x)
+    assert_close(out.unbind(), [torch_sdpa(part, part, part) for part in parts])
