@@ -1,0 +1,82 @@
+"""Making sure that all ranks make the same call before any data moves, since a mismatch would hang or corrupt."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attnhub._errors import UnsupportedError
+from attnhub._inputs import Options, Tensors
+from attnhub.distributed._ranks import Ranks
+
+_REPORT_BYTES = 2048
+_FAULT_CHARACTERS = 300  # JSON spends at most 6 bytes on an ASCII character
+_FAULTS = {kind.__name__: kind for kind in (ValueError, TypeError, UnsupportedError, NotImplementedError)}
+
+
+@contextlib.contextmanager
+def agreement(function: str, ranks: Ranks, like: object) -> Iterator[dict[str, Any]]:
+    """Every rank raises if the block raises on any, or if the terms that they put in the dict differ."""
+    terms: dict[str, Any] = {"the function": function}
+    try:
+        yield terms
+    except Exception as error:
+        fault = str(error).encode("ascii", "replace").decode()[:_FAULT_CHARACTERS]
+        _exchange({"fault": fault, "kind": type(error).__name__}, ranks, like)
+        raise
+    reports = _exchange({name: str(value) for name, value in terms.items()}, ranks, like)
+    for rank, report in enumerate(reports):
+        if "fault" in report:
+            raise _FAULTS.get(report["kind"], RuntimeError)(f"rank {rank} cannot make this call: {report['fault']}")
+    for name, first in reports[0].items():
+        for rank, report in enumerate(reports):
+            if report.get(name) != first:
+                raise ValueError(
+                    f"all ranks must agree on {name}, but rank 0 has {first} and rank {rank} has {report.get(name)}"
+                )
+
+
+def terms_of(tensors: Tensors, options: Options) -> dict[str, Any]:
+    """What the ranks of an attention call must share. Their backends may differ."""
+    refuse_dtensors(*tensors)
+    return {
+        **{f"the shape of {name}": tuple(x.shape) for name, x in zip("qkv", tensors[:3], strict=True)},
+        "the dtype": tensors.q.dtype,
+        "the device type": tensors.q.device.type,
+        "causal and window": (options.left, options.right),
+        "scale": options.scale,
+        "softcap": options.softcap,
+        "the use of sinks": tensors.sinks is not None,
+        "the use of alibi_slopes": tensors.alibi_slopes is not None,
+        "the use of key_range": (tensors.key_start is not None, tensors.key_end is not None),
+        "which of q, k and v need gradients": [options.grad and x.requires_grad for x in tensors[:3]],
+        "whether sinks needs a gradient": options.sinks_grad,
+    }
+
+
+def refuse_dtensors(*tensors: Tensor | None) -> None:
+    if any(hasattr(x, "device_mesh") for x in tensors):
+        raise TypeError("attnhub.distributed takes each rank's own tensors, not DTensors: pass x.to_local()")
+
+
+def _exchange(report: dict[str, str], ranks: Ranks, like: object) -> list[dict[str, str]]:
+    """A report has a fixed size, so this is the same collective whatever each rank was asked to do."""
+    if ranks.size == 1:
+        return [report]
+    text = bytearray(json.dumps(report).encode().ljust(_REPORT_BYTES))
+    own = torch.frombuffer(text, dtype=torch.uint8).to(_report_device(ranks, like))
+    everyone = own.new_empty((ranks.size, _REPORT_BYTES))
+    dist.all_gather(list(everyone), own, group=ranks.group)
+    return [json.loads(row.tobytes()) for row in everyone.cpu().numpy()]
+
+
+def _report_device(ranks: Ranks, like: object) -> torch.device:
+    """The CPU if the group can use it: then nothing waits for the GPU."""
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(ranks.group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return like.device if isinstance(like, Tensor) and like.device.type in kinds else torch.device(kinds[0])

@@ -1,0 +1,169 @@
+"""Ring attention: the queries stay, and the shards of keys and values visit each rank in turn."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhub import _dispatch
+from attnhub._inputs import Options, Tensors
+from attnhub._problem import describe
+from attnhub.checks.calls import dense_call
+from attnhub.checks.tensors import statistics_dtype
+from attnhub.distributed._agreement import agreement, terms_of
+from attnhub.distributed._blocks import Block, Geometry
+from attnhub.distributed._ranks import Group, Handover, Ranks, ranks_of
+from attnhub.distributed._sharding import Order, check_shard
+from attnhub.plugin import Forward
+from attnhub.routing import selector
+
+
+@torch.compiler.disable
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Group = None,
+    *,
+    order: Order,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_range: Sequence[Tensor | None] | None = None,
+    deterministic: bool | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """This rank's part of `attention` over the whole sequence, in memory linear in its shard. Differentiable.
+
+    Every rank of the group calls it, and later runs its backward pass. The other keywords are those of `attention`,
+    and speak of positions in the whole sequence.
+
+    Args:
+        q: This rank's shard, (B, Sq / ranks, H, D).
+        k: (B, Sk / ranks, Hk, D), where Hk divides H.
+        v: (B, Sk / ranks, Hk, Dv).
+        group: A process group, a 1-D DeviceMesh, or None for all ranks.
+        order: How the sequence was split, as for `shard_sequence`. "zigzag" balances causal attention.
+
+    Returns:
+        The output for this rank's queries, (B, Sq / ranks, H, Dv).
+
+    Raises:
+        ValueError, TypeError, UnsupportedError: On every rank, if any rank's call does, or if their calls differ.
+    """
+    ranks = ranks_of(group)
+    with agreement("ring_attention", ranks, q) as terms:
+        tensors, options = dense_call(
+            q, k, v, causal, scale, window, 0.0, softcap, None, sinks, None, None, key_range, deterministic,
+            "detached", "bshd", backend,
+        )  # fmt: skip
+        terms |= terms_of(tensors, options) | {"order": order}
+        check_shard("q", q.shape[1], order)
+        check_shard("k", k.shape[1], order)
+        steps = _plan(tensors, options, order, ranks)
+    return _Ring.apply(ranks, steps, *tensors[:3], tensors.sinks, tensors.key_start, tensors.key_end)
+
+
+class _Call(NamedTuple):
+    block: Block
+    options: Options
+
+
+def _plan(tensors: Tensors, options: Options, order: Order, ranks: Ranks) -> list[list[_Call]]:
+    """The calls of each step. Raises if no backend serves one, so that this happens before anything is sent."""
+    q, k, v = (x.detach() for x in tensors[:3])
+    bounds = tensors.key_start, tensors.key_end
+    hides_keys = any(bound is not None for bound in bounds)
+    geometry = Geometry(order, ranks.size, q.shape[1], k.shape[1], options.left, options.right, hides_keys)
+    steps = [
+        [
+            _Call(block, options._replace(left=block.left, right=block.right, sinks_grad=False))
+            for block in geometry.blocks(ranks.rank, (ranks.rank - step) % ranks.size)
+        ]
+        for step in range(ranks.size)
+    ]
+    for block, own_options in (call for calls in steps for call in calls):
+        operands = _operands(block._replace(first_key=0), q, k, v, bounds)
+        selector.select(describe(operands, own_options), q.device, options.choice)
+    return steps
+
+
+def _operands(block: Block, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[Tensor | None]) -> Tensors:
+    start, end = (x if x is None or not block.first_key else x.clamp(min=0) - block.first_key for x in bounds)
+    return Tensors(q[:, block.queries], k[:, block.keys], v[:, block.keys], key_start=start, key_end=end)
+
+
+def _visiting(k: Tensor, v: Tensor, ranks: Ranks) -> Iterator[list[Tensor]]:
+    """The keys and values of each step. The next step's are in transit while the caller works on these."""
+    held = [k, v]
+    for _ in range(ranks.size - 1):
+        handover = Handover(held, ranks)
+        yield held
+        held = handover.wait()
+    yield held
+
+
+class _Ring(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ranks: Ranks, steps: list[list[_Call]], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+        *bounds: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        batch, tokens, heads, _ = q.shape
+        out = q.new_zeros((batch, tokens, heads, v.shape[-1]), dtype=statistics_dtype(q.dtype))
+        lse = out.new_full((batch, heads, tokens), -torch.inf)
+        if sinks is not None:
+            lse.copy_(sinks[:, None])
+        ctx.ranks, ctx.steps = ranks, [[] for _ in steps]
+        for calls, served, (keys, values) in zip(steps, ctx.steps, _visiting(k, v, ranks), strict=True):
+            for block, options in calls:
+                operands = _operands(block, q, keys, values, bounds)
+                part, decision = _dispatch.forward(describe(operands, options), operands, options)
+                _merge_into(out[:, block.queries], lse[..., block.queries], part)
+                served.append((block, decision))
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, lse, sinks, *bounds)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        """Given the whole row's output and LSE, a kernel's ordinary backward pass yields one block's exact share."""
+        if torch.is_grad_enabled():
+            raise NotImplementedError("ring_attention has no second derivative, so it refuses create_graph=True")
+        q, k, v, out, lse, sinks, *bounds = ctx.saved_tensors
+        dq, *sums = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
+        handover = None
+        for served, (keys, values) in zip(ctx.steps, _visiting(k, v, ctx.ranks), strict=True):
+            shares = []
+            for block, decision in served:
+                rows = block.queries
+                saved = Forward(out[:, rows].contiguous(), lse[..., rows].contiguous())
+                operands = _operands(block, q, keys, values, bounds)
+                gradients = _dispatch.backward(decision, operands, saved, d_out[:, rows], None)
+                dq[:, rows].add_(gradients.q)
+                shares.append((block.keys, gradients.k, gradients.v))
+            # A shard's gradients follow it one step behind, so they too travel during the work above.
+            dk, dv = sums if handover is None else handover.wait()
+            for columns, dk_share, dv_share in shares:
+                dk[:, columns].add_(dk_share)
+                dv[:, columns].add_(dv_share)
+            handover, sums = Handover((dk, dv), ctx.ranks, first_tag=2), []
+        assert handover is not None
+        d_sinks = _sinks_gradient(sinks, out, lse, d_out) if ctx.needs_input_grad[5] else None
+        return None, None, *(x.to(q.dtype) for x in (dq, *handover.wait())), d_sinks, None, None
+
+
+def _merge_into(out: Tensor, lse: Tensor, part: Forward) -> None:
+    """`attnhub.merge`, in place."""
+    assert part.lse is not None
+    lse.copy_(torch.logaddexp(lse, part.lse))
+    share = (part.lse - lse).exp_().masked_fill_(lse == -torch.inf, 0)
+    out.lerp_(part.out.to(out.dtype), share.mT[..., None])
+
+
+def _sinks_gradient(sinks: Tensor, out: Tensor, lse: Tensor, d_out: Tensor) -> Tensor:
+    weights = (sinks[:, None] - lse).exp_().masked_fill_(lse == -torch.inf, 0)
+    return -(weights * (out.to(lse.dtype) * d_out).sum(-1).mT).sum((0, 2))

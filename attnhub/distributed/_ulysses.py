@@ -1,0 +1,82 @@
+"""Ulysses attention: the ranks trade a part of the tokens for a part of the heads, attend, and trade back."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attnhub import _ops
+from attnhub._inputs import Tensors
+from attnhub._problem import describe
+from attnhub.checks.calls import dense_call
+from attnhub.distributed._agreement import agreement, terms_of
+from attnhub.distributed._ranks import Group, Ranks, all_to_all, ranks_of
+from attnhub.distributed._sharding import Order, check_shard, join, split
+from attnhub.routing import selector
+
+
+@torch.compiler.disable
+def ulysses_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Group = None,
+    *,
+    order: Order,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    key_range: Sequence[Tensor | None] | None = None,
+    deterministic: bool | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """This rank's part of `attention` over the whole sequence, with each rank computing some of the heads.
+
+    The arguments are those of `ring_attention`, and `alibi_slopes`. The number of ranks must divide H.
+    """
+    ranks = ranks_of(group)
+    with agreement("ulysses_attention", ranks, q) as terms:
+        tensors, options = dense_call(
+            q, k, v, causal, scale, window, 0.0, softcap, alibi_slopes, sinks, None, None, key_range,
+            deterministic, False, "bshd", backend,
+        )  # fmt: skip
+        terms |= terms_of(tensors, options) | {"order": order}
+        check_shard("q", q.shape[1], order)
+        check_shard("k", k.shape[1], order)
+        outgoing = [_by_head_group(x, ranks.size) for x in _with_divisible_heads(tensors, ranks.size)]
+        tensors = tensors._replace(
+            sinks=_own_heads(tensors.sinks, ranks), alibi_slopes=_own_heads(tensors.alibi_slopes, ranks)
+        )
+        # A rank that no backend serves must say so now, while the others still listen.
+        q, k, v = map(_shaped_as_joined, outgoing)
+        selector.select(describe(tensors._replace(q=q, k=k, v=v), options), tensors.q.device, options.choice)
+    q, k, v = (join(shards, order, 1) for shards in all_to_all(ranks, *outgoing))
+    out, _ = _ops.attend(tensors._replace(q=q, k=k, v=v), options)
+    (head_groups,) = all_to_all(ranks, split(out, ranks.size, order, 1))
+    return head_groups.movedim(0, 2).flatten(2, 3).contiguous()
+
+
+def _with_divisible_heads(tensors: Tensors, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v, with key/value heads repeated no more than it takes to give all ranks the same number."""
+    q, k, v = tensors[:3]
+    if q.shape[2] % size:
+        raise ValueError(f"the {size} ranks must divide the {q.shape[2]} heads of q. ring_attention takes any number")
+    repeats = size // math.gcd(k.shape[2], size)
+    return (q, k, v) if repeats == 1 else (q, k.repeat_interleave(repeats, 2), v.repeat_interleave(repeats, 2))
+
+
+def _by_head_group(x: Tensor, size: int) -> Tensor:
+    return x.unflatten(2, (size, x.shape[2] // size)).movedim(2, 0)
+
+
+def _own_heads(x: Tensor | None, ranks: Ranks) -> Tensor | None:
+    return None if x is None else x.tensor_split(ranks.size, -1)[ranks.rank].contiguous()
+
+
+def _shaped_as_joined(shards: Tensor) -> Tensor:
+    size, batch, tokens, heads, dim = shards.shape
+    return torch.empty((batch, size * tokens, heads, dim), dtype=shards.dtype, device="meta")
