@@ -11,7 +11,7 @@ def shown(value: object) -> str:
     if isinstance(value, torch.Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"
     text = repr(value)
-    return text if len(text) <= 60 else f"a {type(value).__name__}"
+    return text if len(text) <= 60 else f"of type {type(value).__name__}"
 
 
 def flag(name: str, value: Any) -> bool:

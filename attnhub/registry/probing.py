@@ -50,7 +50,7 @@ def installed(name: str, target: Target) -> Installation:
         build_limits = files.validate(lacks, tuple[Limit, ...], f"the probe of {name}")
     except torch.OutOfMemoryError:
         raise  # says nothing about the backend, so it must not be remembered
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         state = "not installed" if isinstance(error, ModuleNotFoundError) else "unusable"
         return Installation(f"{state} ({summarize(error)}). {record.install}".strip())
     return Installation(None, backend, version, _limits(record, target, version, build_limits))

@@ -24,12 +24,14 @@ class Target:
 def resolve(gpu: torch.device | str | int | None) -> Target:
     if gpu is None:
         gpu = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if isinstance(gpu, int) or (isinstance(gpu, str) and re.fullmatch(r"(cuda|mps|xpu)(:\d+)?", gpu)):
-        gpu = torch.device("cuda", gpu) if isinstance(gpu, int) else torch.device(gpu)
+    if type(gpu) is int and gpu >= 0:
+        gpu = f"cuda:{gpu}"
+    if isinstance(gpu, str) and (found := re.fullmatch(r"(cuda|mps|xpu)(:\d{1,2})?", gpu.strip().lower())):
+        gpu = torch.device(found[0])
     if isinstance(gpu, str):
         return Target(find_gpu(gpu))
     if not isinstance(gpu, torch.device):
-        raise TypeError(f"gpu must be None, a torch device or a name, but is {gpu!r}")
+        raise TypeError(f"gpu must be None, a torch device, its index or a name, but is {gpu!r}")
     if gpu.type != "cuda":
         return target_of(gpu)
     if (gpu.index or 0) >= torch.cuda.device_count():
@@ -60,17 +62,17 @@ def find_gpu(text: str) -> Gpu:
     plain = text.strip().lower()
     if plain == "cpu":
         return _CPU
-    if found := re.fullmatch(r"sm[_ -]?(\d{2,3})[af]?|(\d{1,2})\.(\d)", plain):
+    if found := re.fullmatch(r"(?:sm|compute)[_ -]?([5-9]\d|1\d\d)[af]?|([5-9]|1\d)\.(\d)[af]?", plain):
         architecture = "sm_" + "".join(filter(None, found.groups()))
         return _gpu(architecture, architecture)
     if found := re.fullmatch(r"(gfx[0-9a-f]{3,4})(:.*)?", plain):
         return _gpu(found[1], found[1])
     words = _words(plain)
-    fits = [gpu for gpu in catalogue() if _contains(words, _words(gpu.name))]
+    fits = [gpu for gpu in catalogue() if _contains(words, _model_words(gpu))]
     if not fits:
         names = [gpu.name.lower() for gpu in catalogue()]
         raise ValueError(f"unknown GPU {text!r}.{suggest(plain, names)} An architecture also works: sm_89, gfx942")
-    return max(fits, key=lambda gpu: len(_words(gpu.name)))
+    return max(fits, key=lambda gpu: len(_model_words(gpu)))
 
 
 def _gpu(name: str, architecture: str) -> Gpu:
@@ -78,8 +80,12 @@ def _gpu(name: str, architecture: str) -> Gpu:
 
 
 def _words(name: str) -> list[str]:
-    """Runs of letters and of digits, less the brand prefixes that people leave out."""
-    return [word for word in re.findall(r"[a-z]+|\d+", name.lower()) if word not in ("rtx", "rx")]
+    return re.findall(r"[a-z]+|\d+", name.lower())
+
+
+def _model_words(gpu: Gpu) -> list[str]:
+    """The words of a name, less the prefix that people leave out."""
+    return _words(gpu.name.removeprefix("RTX ").removeprefix("RX "))
 
 
 def _contains(words: list[str], part: list[str]) -> bool:

@@ -20,7 +20,7 @@ _state = _ThreadState()
 class use_backend:
     """Restrict the backends of this thread's calls: `with use_backend("fa3"): ...`.
 
-    The text is that of the `backend` argument, which beats it. It beats ATTNHUB_BACKEND, unless it is None.
+    The text is that of the `backend` argument, which beats it. It beats ATTNHUB_BACKEND. None changes nothing.
     """
 
     def __init__(self, backend: str | None) -> None:
@@ -31,7 +31,7 @@ class use_backend:
             parse(backend)
 
     def __enter__(self) -> None:
-        _state.texts = (*_state.texts, self._text)
+        _state.texts = (*_state.texts, _state.texts[-1] if self._text is None else self._text)
 
     def __exit__(self, *_: object) -> None:
         _state.texts = _state.texts[:-1]
