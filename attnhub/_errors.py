@@ -1,6 +1,8 @@
 """The exceptions and warnings that attnhub raises, and help with wording them."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 
 
@@ -14,6 +16,14 @@ class SlowPathWarning(UserWarning):
 
 class BackendFailureWarning(UserWarning):
     """A kernel failed to build or launch, and another backend took over."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called into attnhub, however deep in attnhub or torch this runs."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("attnhub", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -9,11 +9,18 @@ import pytest
 import torch
 
 from attnhub.backends.chunked.backend import Chunked
+from attnhub.plugin import Found
 from attnhub.registry import targets
 from attnhub.registry.records import fallback, registry
 from attnhub.routing import recomputation, selector
 
 _THIRD_PARTIES = ("flash_attn", "flash_attn_interface", "flash_attn_3", "flash_attn_config", "xformers")
+_MEMORIES = (
+    (selector, "_failures"),
+    (selector, "_warned_of_slow_path"),
+    (recomputation, "_runs"),
+    (recomputation, "_forgotten"),
+)
 _ADAPTERS = ("attnhub.backends.fa2", "attnhub.backends.fa3", "attnhub.backends.fa4", "attnhub.backends.xformers")
 
 
@@ -21,7 +28,7 @@ class Fake(Chunked):
     """The fallback's arithmetic under another name, with a dropout mask of its own. `faults` are raised by method."""
 
     def __init__(self, faults):
-        self.faults, self.calls = faults, []
+        self.faults, self.calls, self.version = faults, [], "1.0"
 
     def _enter(self, method, tensors=None):
         self.calls.append(method)
@@ -31,7 +38,7 @@ class Fake(Chunked):
 
     def probe(self, device):
         self._enter("probe")
-        return super().probe(device)
+        return Found(self.version)
 
     def forward(self, problem, tensors):
         return super().forward(problem, self._enter("forward", tensors))
@@ -47,7 +54,7 @@ class Stage:
     def __init__(self, patch, folder):
         self._patch, self._folder = patch, folder
 
-    def add_backend(self, name, faults=None, **fields):
+    def add_backend(self, name, /, faults=None, **fields):
         """A backend that declares everything and ranks first on the CPU, unless `fields` say otherwise."""
         backend, factory = Fake(faults or {}), "make_" + name.replace("-", "_")
         self._patch.setattr(sys.modules[__name__], factory, lambda: backend, raising=False)
@@ -84,7 +91,7 @@ def staged(folder):
     before = set(_third_party_modules())
     forget_routing()
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in (selector, "_failures"), (selector, "_warned_of_slow_path"), (recomputation, "_forgotten"):
+        for module, name in _MEMORIES:
             patch.setattr(module, name, type(getattr(module, name))())
         yield Stage(patch, folder)
     for name in set(_third_party_modules()) - before:

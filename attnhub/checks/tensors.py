@@ -1,5 +1,6 @@
 """Checks of single tensors, by shape, dtype and device alone. torch.compile traces them."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -45,6 +46,10 @@ def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def is_autocasting(device: torch.device) -> bool:
     kind = device.type
     return (kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else contextlib.nullcontext()
 
 
 def indices(name: str, value: Any, shape: tuple[int | None, ...], axes: str, device: torch.device) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from attnhub._errors import summarize
+from attnhub.checks.tensors import without_autocast
 from attnhub.plugin import Backend
 from attnhub.registry import files
 from attnhub.registry.records import registry
@@ -44,7 +45,7 @@ def installed(name: str, target: Target) -> Installation:
     if expected.reason or target.device is None:
         return expected
     try:
-        with _lock, torch.no_grad():
+        with _lock, torch.no_grad(), without_autocast(target.device):
             backend = pkgutil.resolve_name(record.adapter)()
             version, lacks = backend.probe(target.device)
         build_limits = files.validate(lacks, tuple[Limit, ...], f"the probe of {name}")

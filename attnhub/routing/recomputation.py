@@ -22,6 +22,7 @@ CALLS_REMEMBERED = 8192
 
 class _Run(NamedTuple):
     clock: int
+    thread: int  # each has a clock of its own
     choice: str
     backend: str
 
@@ -48,8 +49,9 @@ def remember(call: int, choice: str, backend: str) -> None:
         return
     with _lock:
         runs = _runs[call] = _runs.pop(call, [])
-        if not runs or runs[-1][1:] != (choice, backend):
-            runs.append(_Run(autograd_clock(), choice, backend))
+        run = _Run(autograd_clock(), threading.get_native_id(), choice, backend)
+        if not runs or runs[-1][1:] != run[1:]:
+            runs.append(run)
             del runs[:-64]
         if len(_runs) > CALLS_REMEMBERED:
             _forgotten.update(run.choice for run in _runs.popitem(last=False)[1])
@@ -70,13 +72,27 @@ def decision_to_repeat(call: int, problem: Problem, device: torch.device, choice
         return None
     from attnhub.routing.choice import exactly
 
-    now = autograd_clock()
-    latest = max((run.clock for run in runs if run.clock <= now), default=runs[0].clock)
-    candidates = [run for run in runs if run.clock == latest]
-    original = next((run for run in candidates if run.choice == choice), candidates[-1])
+    original = _original(runs, choice, problem.grad)
     try:
         return selector.select(problem, device, exactly(original.backend))
     except UnsupportedError as error:
         raise UnsupportedError(
             f"this dropout call first ran on {original.backend}, and no other backend can draw its mask again: {error}"
         ) from None
+
+
+def _original(runs: list[_Run], choice: str, needs_gradient: bool) -> _Run:
+    """The run that is being recomputed: the last one before the running autograd node was made."""
+    now = autograd_clock()
+    latest = max((run.clock for run in runs if run.clock <= now), default=runs[0].clock)
+    candidates = [run for run in runs if run.clock == latest]
+    original = next((run for run in candidates if run.choice == choice), candidates[-1])
+    backends = {run.backend for run in runs}
+    # A recomputation without gradients may lie in a nested checkpoint, whose own new node would point at the last run.
+    is_misleading = not needs_gradient and original.backend != runs[-1].backend
+    if is_misleading or (len(backends) > 1 and len({run.thread for run in runs}) > 1):
+        raise UnsupportedError(
+            f"equal dropout calls ran from the same seed on {' and '.join(sorted(backends))}, and it cannot be told "
+            "which of them is being recomputed. Seed them differently"
+        )
+    return original

@@ -1,11 +1,9 @@
 """`sdpa-chunked`: an online softmax over blocks, and a backward pass that recomputes each block."""
 
-import contextlib
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from attnhub.checks.tensors import without_autocast
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from ..support import cache
@@ -19,17 +17,17 @@ class Chunked(Backend):
         return Found(torch.__version__)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        with _without_autocast(tensors.q):
+        with without_autocast(tensors.q.device):
             return _forward(_blocks(problem, tensors))
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
-        with _without_autocast(tensors.q):
+        with without_autocast(tensors.q.device):
             return _backward(_blocks(problem, tensors), saved, d_out, d_lse)
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
-        with _without_autocast(tensors.q):
+        with without_autocast(tensors.q.device):
             q, (counts, overflows) = cache.append(problem, tensors), cache.key_counts(tensors)
             operands = Tensors(
                 q, tensors.k_cache, tensors.v_cache, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes,
@@ -39,11 +37,6 @@ class Chunked(Backend):
             keys = Cached(counts, problem.seq_k, tensors.cache_starts, cache.readable_pages(tensors))
             result = _forward(Blocks(problem, operands, queries, keys))
             return cache.mark_overflow(result, overflows | (counts > problem.seq_k), tensors.cu_seqlens_q)
-
-
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    kind = x.device.type
-    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext()
 
 
 def _blocks(problem: Problem, tensors: Tensors) -> Blocks:

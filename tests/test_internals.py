@@ -1,0 +1,105 @@
+"""Each private torch or Python name in attnhub/_internals.py still means what the hub takes it to mean."""
+
+import warnings
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from attnhub import _internals
+from tests.fakes import Wrapped
+
+X = torch.ones(2)
+
+
+def during(run, ask):
+    """What `ask(x)` says inside a function of one tensor that is given to `run`."""
+    answers = []
+
+    def function(x):
+        answers.append(ask(x))
+        return x.sum()
+
+    run(function)
+    return answers[0]
+
+
+def in_a_backward_pass(ask, **keywords):
+    x = torch.ones(2, requires_grad=True)
+    y, answers = x * 2, []
+    y.register_hook(lambda gradient: answers.append(ask(gradient)))
+    torch.autograd.grad(y, x, X[None] if keywords else X, **keywords)
+    return answers[0]
+
+
+def is_plain(x):
+    return _internals.is_plain_eager([x])
+
+
+def test_the_environment_is_read_live(monkeypatch):
+    read = _internals.environment_reader("ATTNHUB_TEST_VARIABLE")
+    assert read() == ""
+    monkeypatch.setenv("ATTNHUB_TEST_VARIABLE", "fä3")
+    assert read() == "fä3"
+    monkeypatch.delenv("ATTNHUB_TEST_VARIABLE")
+    assert read() == ""
+
+
+def test_ordinary_tensors_are_plain_and_subclasses_are_not():
+    assert _internals.is_plain_eager([X, torch.nn.Parameter(X), None])
+    assert not is_plain(Wrapped(X))
+
+
+def test_a_dispatch_mode_is_noticed():
+    with FlopCounterMode(display=False):
+        assert not is_plain(X)
+
+
+def test_the_jit_tracer_is_noticed():
+    with warnings.catch_warnings(action="ignore"):
+        assert not during(lambda function: torch.jit.trace(function, X), is_plain)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_a_transform_is_noticed(transform):
+    assert not _internals.is_transformed()
+    assert during(lambda function: transform(function)(X), lambda _: _internals.is_transformed())
+    assert not during(lambda function: transform(function)(X), is_plain)
+
+
+def test_a_batched_gradient_is_noticed():
+    assert in_a_backward_pass(_internals.is_batched_gradient, is_grads_batched=True)
+    assert not in_a_backward_pass(_internals.is_batched_gradient)
+
+
+def test_a_forward_tangent_is_noticed():
+    assert not _internals.has_forward_tangent([X])
+    with forward_ad.dual_level():
+        assert not _internals.has_forward_tangent([X, None])
+        assert _internals.has_forward_tangent([X, forward_ad.make_dual(X, X)])
+
+
+def test_a_backward_pass_is_noticed():
+    assert not _internals.in_backward_pass()
+    assert in_a_backward_pass(lambda _: _internals.in_backward_pass())
+
+
+def test_the_clock_counts_nodes():
+    before = _internals.autograd_clock()
+    torch.ones(1, requires_grad=True).sin().cos()
+    assert _internals.autograd_clock() == before + 2
+
+
+def test_in_a_backward_pass_the_clock_stands_just_after_the_running_node():
+    early, seen = torch.ones(1, requires_grad=True).sin(), []
+    after_early = _internals.autograd_clock()
+    early.grad_fn.register_prehook(lambda _: seen.append(_internals.autograd_clock()))
+    early.cos().cos().backward()
+    assert seen == [after_early]
+
+
+def test_the_activation_memory_budget_is_read_live():
+    assert _internals.activation_memory_budget() == 1
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        assert _internals.activation_memory_budget() == 0.5
