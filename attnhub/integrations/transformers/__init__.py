@@ -1,0 +1,20 @@
+"""`attn_implementation="attnhub"` for Hugging Face transformers."""
+
+import functools
+
+__all__ = ["register_transformers"]
+
+_NAME = "attnhub"
+
+
+@functools.cache
+def register_transformers() -> None:
+    """Make `attn_implementation="attnhub"` available. Call it before loading a model; further calls do nothing."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from attnhub.integrations.transformers import layers, masks, models, patterns
+
+    patterns.label_mask_functions()
+    models.guard(_NAME)
+    AttentionInterface.register(_NAME, layers.attend)
+    AttentionMaskInterface.register(_NAME, masks.make_mask)

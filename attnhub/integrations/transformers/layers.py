@@ -1,0 +1,163 @@
+"""The attention function that each layer of a transformers model calls."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from attnhub._api import attention, kvcache_attention, varlen_attention
+from attnhub._errors import UnsupportedError
+from attnhub.integrations.transformers import packing
+from attnhub.integrations.transformers.masks import LazyMask
+from attnhub.integrations.transformers.plans import Plan
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | LazyMask | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    deterministic: bool | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Takes (B, H, S, D) and returns (B, Sq, H, Dv). There are no attention weights to return."""
+    _refuse_what_would_be_dropped(module, attention_mask, keywords)
+    # Norms and adapters kept in float32 promote q and k, but not v.
+    q, k, v = query.transpose(1, 2).to(value.dtype), key.transpose(1, 2).to(value.dtype), value.transpose(1, 2)
+    scoring = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    training = {"dropout_p": dropout, "deterministic": deterministic or None}
+    plan, dense = _plan_or_tensor(module, q, k, attention_mask, keywords)
+
+    if plan.cache_lengths is not None or _is_decoding_step(plan, q, k):
+        if position_bias is None and not dropout and not _needs_gradient(q, k, v, s_aux):
+            lengths = k.shape[1] if plan.cache_lengths is None else plan.cache_lengths
+            return kvcache_attention(
+                q, k, v, cache_lengths=lengths, cache_starts=plan.padding.start, finite_cache=True,
+                window=(plan.left, 0), **scoring,  # type: ignore[arg-type]
+            ), None  # fmt: skip
+        if isinstance(attention_mask, LazyMask) and plan.cache_lengths is not None:
+            plan, dense = Plan(), attention_mask.dense()
+    if plan.keys is not None:
+        k, v = k[:, : plan.keys], v[:, : plan.keys]
+        position_bias = None if position_bias is None else position_bias[..., : plan.keys]
+
+    options: dict[str, Any] = {"window": (plan.left, plan.right), **scoring, **training}
+    mask, bias = plan.padding.mask, None if position_bias is None else _with_four_axes(position_bias)
+    documents = _documents(plan, q, k, keywords)
+    if documents is not None:
+        if dense is None and bias is None:
+            out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents, **options)
+            return out.unflatten(0, q.shape[:2]), None
+        mask = documents.as_mask(q.shape[0], q.shape[1], k.shape[1])
+    if dense is not None and dense.is_floating_point():
+        bias = dense if bias is None else bias + dense
+    elif dense is not None:
+        mask = dense if mask is None else mask & dense
+    return attention(q, k, v, bias=bias, mask=mask, key_range=(plan.padding.start, plan.padding.end), **options), None
+
+
+def _refuse_what_would_be_dropped(module: torch.nn.Module, mask: object, keywords: dict[str, Any]) -> None:
+    dropped = [name for name in ("sinks", "block_indices") if keywords.get(name) is not None]
+    if keywords.get("indices") is not None and not isinstance(mask, Tensor):  # a tensor has them folded in
+        dropped.append("indices")
+    if dropped:
+        raise UnsupportedError(
+            f'{type(module).__name__} passes {dropped[0]}, which attnhub cannot apply: use attn_implementation="eager"'
+        )
+    if keywords.get("output_attentions") and not torch.compiler.is_compiling():
+        warnings.warn('attnhub returns no attention weights: use attn_implementation="eager" for them', stacklevel=3)
+
+
+def _plan_or_tensor(
+    module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | LazyMask | None, keywords: dict[str, Any]
+) -> tuple[Plan, Tensor | None]:
+    """A mask says everything about causality and windows, as in eager attention. Keywords speak only without one."""
+    if mask is None:
+        return _plan_from_keywords(module, q, k, keywords), None
+    if isinstance(mask, LazyMask):
+        plan = mask.plan
+        if plan is not None and (plan.hides_nothing or mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])):
+            return plan, None
+        return Plan(), mask.dense()
+    if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"a prepared attention_mask must be a boolean or an additive float tensor, but is {found}")
+    return Plan(), _with_four_axes(mask)
+
+
+def _plan_from_keywords(module: torch.nn.Module, q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Plan:
+    causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
+    if causal is None:
+        causal = getattr(module, "is_causal", False)
+    if causal and q.shape[1] not in (1, k.shape[1]) and keywords.get("cu_seq_lens_q") is None:
+        raise UnsupportedError(
+            f"{type(module).__name__} asks for causal attention of {q.shape[1]} queries over {k.shape[1]} keys with "
+            "no mask, which does not say where the queries stand"
+        )
+    left, right = (window - 1, window - 1) if isinstance(window, int) else window or (None, None)
+    return Plan(left, 0 if causal else right)
+
+
+def _is_decoding_step(plan: Plan, q: Tensor, k: Tensor) -> bool:
+    """Whether the kernels made for one query would be better. PyTorch's CPU kernel has no such form."""
+    if q.shape[1] != 1 or plan.right != 0 or plan.padding.end is not None or plan.padding.mask is not None:
+        return False
+    return k.shape[1] > 1 and (plan.padding.start is not None or not q.is_cpu)
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _with_four_axes(x: Tensor) -> Tensor:
+    return x if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
+
+
+def _documents(plan: Plan, q: Tensor, k: Tensor, keywords: dict[str, Any]) -> packing.Documents | None:
+    """The caller's offsets, else those of the mask, else those of `position_ids`, which not every mask is shown."""
+    batch, seq_q = q.shape[:2]
+    padding, is_causal_prefill = plan.padding, plan.right == 0 and seq_q == k.shape[1]
+    if (offsets_q := keywords.get("cu_seq_lens_q")) is not None:
+        conflict = "cu_seq_lens_q describes a batch without padding, but attention_mask hides tokens: pass only one"
+        if padding.unread and padding.mask is not None:
+            _assert_on_device(padding.mask.all(), conflict)
+        elif not padding.is_absent:
+            raise ValueError(conflict)
+        offsets_k = keywords.get("cu_seq_lens_k")
+        if offsets_k is None or is_causal_prefill:  # one tensor for both admits more backends
+            offsets_k = offsets_q
+        longest_q, longest_k = keywords.get("max_length_q"), keywords.get("max_length_k")
+        return packing.Documents(offsets_q, offsets_k, _bound(longest_q, seq_q), _bound(longest_k, k.shape[1]))
+
+    positions = keywords.get("position_ids")
+    if plan.documents is not None or not is_causal_prefill or seq_q < 2 or not isinstance(positions, Tensor):
+        return plan.documents
+    if positions.ndim != 2 or positions.shape[1] != seq_q or not (padding.is_absent or padding.unread):
+        return None
+    if positions.is_meta:
+        return None
+    if padding.is_absent and not is_tracing(positions):
+        return packing.from_positions(positions, batch, plan.shares_positions)
+    packed = packing.restarts(positions).any()
+    _assert_on_device(
+        ~(packed if padding.mask is None else packed & padding.mask.all()),
+        "position_ids restart, but this traced forward pass cannot find the documents: pass cu_seq_lens_q",
+    )
+    return None
+
+
+def _bound(longest: int | Tensor | None, row: int) -> int:
+    """No document is longer than its row, which spares reading a tensor."""
+    return row if longest is None or isinstance(longest, Tensor) else longest
+
+
+def _assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)

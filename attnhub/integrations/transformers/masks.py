@@ -1,0 +1,135 @@
+"""The mask function that transformers calls once a forward pass, and the mask that it hands to the layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from attnhub.integrations.transformers import packing, patterns
+from attnhub.integrations.transformers.plans import Plan, make_plan
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: patterns.MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: "Tensor | LazyMask | None" = None,
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> "LazyMask":
+    if isinstance(attention_mask, LazyMask):  # `generate` made it ahead of the model's forward pass
+        return attention_mask
+    is_eager = not is_tracing()
+    if is_eager:
+        packing.forget_positions()
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # a static cache advances it in place before the layer attends
+    pattern, plan = patterns.recognise(mask_function), None
+    if pattern is not None:
+        plan = make_plan(pattern, batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, device)
+    if plan is not None and is_eager:
+        plan = plan._replace(shares_positions=True)
+    recipe = {
+        "batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "q_offset": q_offset,
+        "kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask,
+        "use_vmap": use_vmap, "device": device,
+    }  # fmt: skip
+    return LazyMask(recipe, dtype, torch.device(device), plan, _build(recipe) if plan is None else None)
+
+
+def _build(recipe: dict[str, Any]) -> Tensor:
+    return masking_utils.sdpa_mask(**recipe, allow_is_causal_skip=False, allow_is_bidirectional_skip=False).bool()
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: "LazyMask", *arguments: Any) -> Any:
+        return getattr(self.additive(), name)(*_as_tensors(arguments))
+
+    return method
+
+
+class LazyMask:
+    """Stands for the (B, 1, Sq, Sk) additive mask of eager attention, without being built.
+
+    Our attention function reads `plan`. A model that slices the mask or computes with it gets the real tensor.
+    """
+
+    ndim = 4
+    requires_grad = False
+
+    def __init__(
+        self, recipe: dict[str, Any], dtype: torch.dtype, device: torch.device, plan: Plan | None, kept: Tensor | None
+    ) -> None:
+        self._recipe, self._kept = recipe, kept
+        self._additive: Tensor | None = None
+        self.dtype, self.device, self.plan = dtype, device, plan
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._recipe["batch_size"], 1, self._recipe["q_length"], self._recipe["kv_length"]))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def dense(self) -> Tensor:
+        """Boolean, unless the model has had the additive tensor and may have edited it."""
+        if self._additive is not None:
+            return self._additive
+        return _build(self._recipe).to(self.device) if self._kept is None else self._kept
+
+    def additive(self) -> Tensor:
+        if self._additive is not None:
+            return self._additive
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        additive = torch.where(self.dense(), zero, torch.finfo(self.dtype).min)
+        self._additive, self.plan = additive, None
+        return additive
+
+    def to(self, *arguments: Any, **keywords: Any) -> "Tensor | LazyMask":
+        """A model split over devices moves its mask to each layer, which is no reason to build it."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*_as_tensors(arguments), **keywords)
+        if target.dtype != self.dtype or self._additive is not None:
+            return self.additive().to(target.device, target.dtype)
+        plan, kept = _moved((self.plan, self._kept), target.device)
+        return LazyMask(self._recipe, self.dtype, target.device, plan, kept)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.additive(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = {name: _as_tensors(value) for name, value in (keywords or {}).items()}
+        return function(*_as_tensors(arguments), **keywords)
+
+    __getitem__, __setitem__, __neg__ = map(_forwarded, ("__getitem__", "__setitem__", "__neg__"))
+    __add__, __radd__, __sub__, __rsub__ = map(_forwarded, ("__add__", "__radd__", "__sub__", "__rsub__"))
+    __mul__, __rmul__, __truediv__ = map(_forwarded, ("__mul__", "__rmul__", "__truediv__"))
+    __lt__, __le__, __gt__, __ge__ = map(_forwarded, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __eq__, __ne__ = map(_forwarded, ("__eq__", "__ne__"))
+    __hash__ = object.__hash__
+
+
+def _as_tensors(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([_as_tensors(item) for item in value])
+    return value.additive() if isinstance(value, LazyMask) else value
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, tuple):
+        items = [_moved(item, device) for item in value]
+        return tuple(items) if type(value) is tuple else type(value)(*items)
+    return value.to(device) if isinstance(value, Tensor) else value
