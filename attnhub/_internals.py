@@ -56,6 +56,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def has_saved_tensor_hooks() -> bool:
+    """True, among other times, whenever a non-reentrant checkpoint is recomputing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def autograd_clock() -> int:
     """A count of autograd nodes: those made so far or, in a backward pass, those up to the one that is running."""
     node = torch._C._current_autograd_node()

@@ -114,12 +114,18 @@ def test_a_backend_with_a_seed_of_its_own_is_not_traced(stage):
     assert [decision.forward for decision in decisions] == ["mine", "sdpa-chunked"]
 
 
+class FusedLayer(torch.autograd.Function):
+    """Unlike an operator, a function such as this moves autograd's clock even where gradients are off."""
+
+    forward = backward = staticmethod(lambda ctx, x: x.clone())
+
+
 class Step:
     """A checkpointed dropout call whose output is the kept weights, and whose dv is the same again."""
 
     def __init__(self, reentrant, nested=False):
         def attend(q, k, v):
-            return attnhub.attention(q, k, v, dropout_p=0.5).clone()
+            return attnhub.attention(FusedLayer.apply(q), k, v, dropout_p=0.5).clone()
 
         def within(q, k, v):
             return checkpoint(attend, q + 0, k, v, use_reentrant=reentrant).clone()
@@ -187,12 +193,18 @@ def test_equal_calls_from_one_seed_on_two_threads_and_two_backends_raise(reentra
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-def test_nested_reentrant_checkpoints_from_one_seed_repeat_only_the_last_backend(stage):
+def test_nested_reentrant_checkpoints_from_one_seed_on_two_backends_raise(stage):
     stage.add_backend("mine")
-    first, second = (from_one_seed(backend, reentrant=True, nested=True) for backend in ("chunked", "mine"))
-    with pytest.raises(attnhub.UnsupportedError, match="cannot be told which"):
-        first.assert_backward_uses_the_same_mask()
-    second.assert_backward_uses_the_same_mask()
+    for step in [from_one_seed(backend, reentrant=True, nested=True) for backend in ("chunked", "mine")]:
+        with pytest.raises(attnhub.UnsupportedError, match="cannot be told which"):
+            step.assert_backward_uses_the_same_mask()
+
+
+def test_backends_and_kinds_of_checkpoint_can_be_compared_in_turn_from_one_seed(stage):
+    stage.add_backend("mine")
+    for reentrant in True, False, True:
+        for backend in "chunked", "mine", "chunked", "mine", "mine":
+            from_one_seed(backend, reentrant=reentrant).assert_backward_uses_the_same_mask()
 
 
 def test_a_recomputation_that_its_backend_cannot_serve_raises(stage):

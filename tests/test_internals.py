@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnhub import _internals
@@ -83,6 +84,18 @@ def test_a_forward_tangent_is_noticed():
 def test_a_backward_pass_is_noticed():
     assert not _internals.in_backward_pass()
     assert in_a_backward_pass(lambda _: _internals.in_backward_pass())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_only_a_non_reentrant_recomputation_runs_under_hooks(reentrant):
+    answers = []
+
+    def function(x):
+        answers.append(_internals.has_saved_tensor_hooks())
+        return x.sin()
+
+    checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
+    assert answers == [not reentrant] * 2
 
 
 def test_the_clock_counts_nodes():

@@ -17,13 +17,14 @@ def shown(value: object) -> str:
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) or value not in (0, 1):
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) != 0 or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, but is {shown(value)}")
     return bool(value)
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | numbers.Real):
+    is_number = isinstance(value, float | int | torch.SymFloat | numbers.Real)
+    if not is_number or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python number, but is {shown(value)}")
     if not -3e38 < value < 3e38:  # kernels take it as a float32
         raise ValueError(f"{name} must be finite in float32, but is {shown(value)}")
