@@ -33,3 +33,15 @@ __all__ = [
     "use_backend",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> object:
+    import importlib
+
+    if name in ("flash_attn", "distributed"):
+        return importlib.import_module(f"attnhub.{name}")
+    homes = {"register_transformers": "transformers", "register_diffusers": "diffusers"}
+    homes |= {"scaled_dot_product_attention": "sdpa", "patch_sdpa": "sdpa"}
+    if name in homes:
+        return getattr(importlib.import_module(f"attnhub.integrations.{homes[name]}"), name)
+    raise AttributeError(f"module 'attnhub' has no attribute {name!r}")

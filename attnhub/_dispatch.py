@@ -51,6 +51,10 @@ def backward(decision: Decision, tensors: Tensors, saved: Forward, d_out: Tensor
         if route.problem.dropout_p:  # no other backend can draw the same mask
             raise
         return backward(selector.after_failure(decision, "backward", error), tensors, saved, d_out, d_lse)
+    if values.checking_requested(route.device):
+        from attnhub._crosscheck import check_backward
+
+        check_backward(decision, tensors, saved, d_out, d_lse, gradients)
     return gradients
 
 
@@ -63,7 +67,12 @@ def _serve(decision: Decision, method: str, tensors: Tensors | CacheTensors) -> 
     except Exception as error:
         return _serve(selector.after_failure(decision, "forward", error), method, tensors)
     recording.note(decision)
-    return Forward(_canonical(out), _canonical(lse) if route.problem.needs_lse else None, rng_state), decision
+    result = Forward(_canonical(out), _canonical(lse) if route.problem.needs_lse else None, rng_state)
+    if values.checking_requested(route.device):
+        from attnhub._crosscheck import check_forward
+
+        check_forward(decision, method, tensors, result)
+    return result, decision
 
 
 def _canonical(x: Tensor) -> Tensor:
@@ -73,7 +82,8 @@ def _canonical(x: Tensor) -> Tensor:
         strides.append(step)
         step *= size or 1
     usual = tuple(reversed(strides))
-    return x if x.stride() == usual else x.contiguous().as_strided(x.shape, usual).detach()
+    # Detached, because autograd restricts what may be done in place to a view.
+    return (x if x.stride() == usual else x.contiguous().as_strided(x.shape, usual)).detach()
 
 
 def _on_device(device: torch.device, run: Callable[..., _Result], *arguments: Any) -> _Result:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnhub import _api
+from attnhub._inputs import Options
 from attnhub._problem import Problem, describe, describe_cache
 from attnhub.checks import calls
 from attnhub.routing import selector
@@ -42,8 +43,8 @@ def explain(
     """
     from attnhub.registry.targets import resolve
 
-    problem, choice = describe_call(q, k, v, keywords)
-    return selector.decide(problem, resolve(q.device if gpu is None and not q.is_meta else gpu), choice)
+    problem, _, options = checked_call(q, k, v, keywords)
+    return selector.decide(problem, resolve(q.device if gpu is None and not q.is_meta else gpu), options.choice)
 
 
 def function_for(keywords: dict[str, Any]) -> Callable[..., Any]:
@@ -53,8 +54,8 @@ def function_for(keywords: dict[str, Any]) -> Callable[..., Any]:
     return _api.varlen_attention if "cu_seqlens_q" in keywords else _api.attention
 
 
-def describe_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Problem, str]:
-    """Check a call, and return its problem and the backend text in force."""
+def checked_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Problem, Any, Options]:
+    """Check a call without running it. The second result is its Tensors or CacheTensors."""
     function = function_for(keywords)
     try:
         bound = inspect.signature(function).bind(q, k, v, **keywords)
@@ -63,7 +64,7 @@ def describe_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> 
     bound.apply_defaults()
     if function is _api.kvcache_attention:
         cache_tensors, options = calls.cache_call(**bound.arguments)
-        return describe_cache(cache_tensors, options), options.choice
+        return describe_cache(cache_tensors, options), cache_tensors, options
     check: Callable[..., Any] = calls.dense_call if function is _api.attention else calls.packed_call
     tensors, options = check(**bound.arguments)
-    return describe(tensors, options), options.choice
+    return describe(tensors, options), tensors, options

@@ -56,7 +56,8 @@ CASES: dict[str, Case] = {
     "deterministic": replace(_GROUPED, queries=(400,), deterministic=True),
     "deterministic-plain": Case(queries=(300,), dim=128, deterministic=True),
     "low-scores": Case(queries=(192,), shift=-100.0),
-    "low-scores-ragged": Case(queries=(75,), shift=-100.0, causal=True),
+    "low-scores-ragged": Case(queries=(75,), shift=-100.0),
+    "low-scores-causal": Case(queries=(75,), shift=-100.0, causal=True),
     "high-scores": Case(queries=(75,), shift=1e3),
     "everything": Case(
         queries=(100,) * 2, keys=(130,) * 2, heads=4, kv_heads=2, dim=40, dim_v=24, window=(70, 9), dropout_p=0.2,
@@ -128,4 +129,13 @@ def cases_for(record: Record) -> dict[str, Case]:
         cases[f"dim-{dim}"] = Case(queries=(140,), heads=2, kv_heads=1, dim=dim, causal=True)
     cases["widest-float32"] = replace(cases[f"dim-{largest}"], queries=(50,), dtype=torch.float32)
     cases["decode-widest"] = replace(_STEP, dim=largest)
-    return cases
+    return {name: _within(record, case) for name, case in cases.items()}
+
+
+def _within(record: Record, case: Case) -> Case:
+    """The case with the usual dtype and head dim swapped for the record's own, if it would refuse those."""
+    if case.dtype == Case.dtype and "bfloat16" not in record.dtypes:
+        case = replace(case, dtype=getattr(torch, record.dtypes[0]))
+    if case.dim == Case.dim and case.dim not in record.head_dim:
+        case = replace(case, dim=min((dim for dim in range(1, 1025) if dim in record.head_dim), default=case.dim))
+    return case

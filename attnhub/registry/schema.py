@@ -103,7 +103,7 @@ class Evidence(Data):
 
 
 class Record(Data):
-    """One backend's capability file. docs/backends.md describes each field."""
+    """One backend's capability file. docs/plugins.md describes each field."""
 
     name: str = Field(pattern=r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$")
     summary: str

@@ -50,9 +50,15 @@ class CutlassAdapter(Backend):
         dq, dk, dv, d_scores, _ = self.run_backward(problem, tensors, operands, saved, _four_axes(packed_tight(d_out)))
         if problem.heads != problem.kv_heads:
             dk, dv = (x.unflatten(2, (problem.kv_heads, -1)).sum(3) for x in (dk, dv))
+        # The kernel leaves unwritten what it never visits: queries without keys, and scores above the diagonal.
         if problem.call == "packed":
             dq, dk, dv = dq[0], dk[0], dv[0]
-        d_bias = d_scores.sum_to_size(problem.bias_shape) if problem.bias_grad and d_scores is not None else None
+            if problem.may_have_empty_rows:
+                dq.masked_fill_(_has_no_keys(problem, tensors)[:, None, None], 0)
+        d_bias = None
+        if d_scores is not None and problem.bias_grad and problem.bias_shape:
+            d_scores = d_scores.tril_(problem.seq_k - problem.seq_q) if problem.right == 0 else d_scores
+            d_bias = d_scores.sum_to_size(problem.bias_shape)
         return clear_gradient_tails(Gradients(dq, dk, dv, d_bias), tensors)
 
 
@@ -68,12 +74,18 @@ def _operands(problem: Problem, tensors: Tensors, scores: Tensor | None) -> Oper
 
 
 def _unpadded_lse(lse: Tensor, problem: Problem, tensors: Tensors, scores: Tensor | None) -> Tensor:
-    if tensors.cu_seqlens_q is None or tensors.cu_seqlens_k is None:
+    if tensors.cu_seqlens_q is None:
         lse = lse[..., : problem.seq_q]
         return lse if scores is None else lse.masked_fill(empty_rows(problem, scores), -torch.inf)
     sequence, index, _ = locate_tokens(tensors.cu_seqlens_q, problem.tokens_q)
     rows = lse.transpose(0, 1)[:, sequence, index.clamp(max=problem.seq_q - 1)]
-    return rows.masked_fill_((tensors.cu_seqlens_k.diff() == 0)[sequence], -torch.inf)
+    return rows.masked_fill_(_has_no_keys(problem, tensors), -torch.inf) if problem.may_have_empty_rows else rows
+
+
+def _has_no_keys(problem: Problem, tensors: Tensors) -> Tensor:
+    """For each packed query, whether its sequence has no keys."""
+    assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
+    return (tensors.cu_seqlens_k.diff() == 0)[locate_tokens(tensors.cu_seqlens_q, problem.tokens_q)[0]]
 
 
 def _padded_lse(lse: Tensor, problem: Problem, offsets: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, T
 from . import cache
 from .acceleration import triton_works
 from .additive import finite_lse
-from .layout import aligned
+from .layout import aligned, with_aligned_operands
 from .packing import clear_gradient_tails, clear_result_tails
 
 
@@ -30,7 +30,7 @@ class FlashAdapter(Backend):
         raise NotImplementedError
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        return _tidied(self.run_forward(problem, _aligned(tensors)), problem, tensors.cu_seqlens_q)
+        return _tidied(self.run_forward(problem, with_aligned_operands(tensors)), problem, tensors.cu_seqlens_q)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
@@ -39,7 +39,7 @@ class FlashAdapter(Backend):
             d_lse = d_lse.masked_fill(saved.lse == -torch.inf, 0)
         saved = Forward(saved.out, finite_lse(saved.lse, problem), saved.rng_state)
         return clear_gradient_tails(
-            self.run_backward(problem, _aligned(tensors), saved, aligned(d_out), d_lse), tensors
+            self.run_backward(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse), tensors
         )
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
@@ -77,14 +77,12 @@ def new_gradients(tensors: Tensors) -> Gradients:
     return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
 
 
-def _aligned(tensors: Tensors) -> Tensors:
-    return Tensors(aligned(tensors.q), aligned(tensors.k), aligned(tensors.v), *tensors[3:])
-
-
 def _tidied(result: Forward, problem: Problem, offsets: Tensor | None) -> Forward:
     out, lse, rng_state = result
     if not problem.needs_lse:
         lse = None
-    elif lse is not None and problem.may_have_empty_rows:
+    if lse is not None and problem.may_have_empty_rows:
         lse.nan_to_num_(nan=torch.nan, posinf=-torch.inf, neginf=-torch.inf)
+    if lse is not None and problem.returns_lse:  # they give a NaN row the LSE of an empty one, which merge would drop
+        lse.masked_fill_(out[..., 0].isnan().mT, torch.nan)
     return clear_result_tails(Forward(out, lse, rng_state), offsets)

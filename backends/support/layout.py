@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from attnhub._problem import has_aligned_rows
+from attnhub.plugin import Tensors
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -11,6 +12,10 @@ def aligned(x: Tensor) -> Tensor:
     if has_aligned_rows(x) and (x.is_contiguous() or _extent(x) < max(2**31, x.numel() + 1)):
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def with_aligned_operands(tensors: Tensors) -> Tensors:
+    return Tensors(aligned(tensors.q), aligned(tensors.k), aligned(tensors.v), *tensors[3:])
 
 
 def packed_tight(x: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def span_of(Offsets, batch, longest):
+def span_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor) -> Span:
     if Offsets is None:
         span = Span(batch, tl.cast(0, tl.int32), longest)
     else:
@@ -57,7 +57,7 @@ def span_of(Offsets, batch, longest):
 
 
 @triton.jit
-def locate(blocks, heads):
+def locate(blocks: tl.tensor, heads: tl.tensor) -> tuple[tl.tensor, ...]:
     """Program number -> (batch, head, block), one band of heads after another. A flat grid has no 65535 limit."""
     program = tl.program_id(0)
     band = program // (HEAD_BAND * blocks) * HEAD_BAND
@@ -68,13 +68,16 @@ def locate(blocks, heads):
 
 
 @triton.jit
-def head_pointer(X, span, head):
+def head_pointer(X: Rows, span: Span, head: tl.tensor) -> tl.tensor:
     offset = tl.cast(span.batch, tl.int64) * X.batch_stride + tl.cast(head, tl.int64) * X.head_stride
     return X.pointer + offset // X.alignment * X.alignment + tl.cast(span.first, tl.int64) * X.row_stride
 
 
 @triton.jit
-def _tile(X, span, head, start, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _tile(
+    X: Rows, span: Span, head: tl.tensor, start: tl.tensor, column: tl.tensor, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     rows, columns = tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
     inside = rows < span.length - start
     if X.width % COLUMNS != 0 or (X.width & (X.width - 1)) != 0:
@@ -84,20 +87,23 @@ def _tile(X, span, head, start, column, ROWS: tl.constexpr, COLUMNS: tl.constexp
 
 
 @triton.jit
-def load_tile(X, span, head, start, ROWS: tl.constexpr, COLUMNS: tl.constexpr, column=0):
+def load_tile(
+    X: Rows, span: Span, head: tl.tensor, start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    column: tl.tensor = 0,
+) -> tl.tensor:  # fmt: skip
     """Rows from `start` on, with zeros past the end of the sequence or of a row."""
     pointers, inside = _tile(X, span, head, start, column, ROWS, COLUMNS)
     return tl.load(pointers, mask=inside, other=0.0)
 
 
 @triton.jit
-def store_tile(X, span, head, start, tile, column=0):
+def store_tile(X: Rows, span: Span, head: tl.tensor, start: tl.tensor, tile: tl.tensor, column: tl.tensor = 0) -> None:
     pointers, inside = _tile(X, span, head, start, column, tile.shape[0], tile.shape[1])
     tl.store(pointers, tile.to(X.pointer.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def lse_offset(Offsets, span, head, heads, lse_stride):
+def lse_offset(Offsets: tl.tensor, span: Span, head: tl.tensor, heads: tl.tensor, lse_stride: tl.tensor) -> tl.tensor:
     """Where a sequence's rows start in an LSE of (B, H, Sq) or (H, tokens)."""
     if Offsets is None:
         offset = (tl.cast(span.batch, tl.int64) * heads + head) * lse_stride

@@ -7,15 +7,15 @@ from torch import Tensor
 from attnhub._problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
-from .access import Span, head_pointer, rows_of, span_of
+from .access import Rows, Span, head_pointer, rows_of, span_of
 from .launch import ceil_div, launch, padded
-from .paging import cache_of, count_keys, find_slots, pages_of, slot_pointers
+from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
 
 _HEADS = 8  # per program
 
 
 @triton.jit
-def _sequence_of(Offsets, batches, token):
+def _sequence_of(Offsets: tl.tensor, batches: tl.tensor, token: tl.tensor) -> tl.tensor:
     """The last sequence that starts at or before `token`, by bisection."""
     low, high = tl.cast(0, tl.int32), batches
     while high - low > 1:
@@ -26,15 +26,18 @@ def _sequence_of(Offsets, batches, token):
 
 
 @triton.jit
-def _load_heads(X, span, index, heads, columns, live):
+def _load_heads(
+    X: Rows, span: Span, index: tl.tensor, heads: tl.tensor, columns: tl.tensor, live: tl.tensor
+) -> tl.tensor:
     token = Span(span.batch, span.first + index, span.length)
     return tl.load(head_pointer(X, token, heads)[:, None] + columns, mask=live & (columns < X.width), other=0.0)
 
 
 @triton.jit
 def _load_turned(
-    X, Cos, Sin, position, span, index, heads, columns, live, HALF: tl.constexpr, INTERLEAVED: tl.constexpr
-):
+    X: Rows, Cos: tl.tensor, Sin: tl.tensor, position: tl.tensor, span: Span, index: tl.tensor, heads: tl.tensor,
+    columns: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     x = _load_heads(X, span, index, heads, columns, live)
     if Cos is not None:
         if INTERLEAVED:
@@ -52,10 +55,11 @@ def _load_turned(
 
 @triton.jit(do_not_specialize=["batches", "seq_q", "seq_new", "capacity", "pages", "table_stride", "heads", "kv_heads"])
 def append_kernel(
-    Q, TurnedQ, NewK, NewV, K, V, P, Lengths, Offsets, Cos, Sin,
-    batches, seq_q, seq_new, capacity, pages, table_stride, heads, kv_heads,
+    Q: Rows, TurnedQ: Rows, NewK: Rows, NewV: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor,
+    Offsets: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor,
+    capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
     D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     if Offsets is None:
         batch, index = token // tl.maximum(seq_q, seq_new), token % tl.maximum(seq_q, seq_new)

@@ -8,21 +8,30 @@ from torch import Tensor
 
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
-from .access import load_tile, locate, lse_offset, rows_of, span_of, store_tile
+from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
 from .band import hide_keys, hide_queries, keys_in_reach, queries_in_reach
 from .bias_gradient import bias_gradient
-from .gradient_steps import load_statistics, new_statistics, score_gradients, statistics_rows, through_softcap
+from .gradient_steps import (
+    Statistics,
+    load_statistics,
+    new_statistics,
+    score_gradients,
+    statistics_rows,
+    through_softcap,
+)
 from .launch import ceil_div, launch, padded
-from .scores import features_of, head_of, modify
+from .scores import Features, features_of, head_of, modify
 from .softmax import exponent_offset, weights_from
-from .tiles import Family
+from .tiles import Family, Tile
 
 
 @triton.jit(do_not_specialize=["longest_q", "longest_k", "heads", "group", "lse_stride"])
 def dq_kernel(
-    Q, K, V, DOut, S, OffsetsQ, OffsetsK, F, longest_q, longest_k, heads, group, Out, DQ, Lse, DLse, DSinks, lse_stride,
-    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
+    longest_q: tl.tensor, longest_k: tl.tensor, heads: tl.tensor, group: tl.tensor, Out: Rows, DQ: Rows, Lse: tl.tensor,
+    DLse: tl.tensor, DSinks: tl.tensor, lse_stride: tl.tensor, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q, BQ)
     batch, h, block = locate(blocks, heads)
     q0 = (blocks - 1 - block) * BQ
@@ -43,9 +52,9 @@ def dq_kernel(
         share = tl.where(lse == float("-inf"), 0.0, tl.exp(tl.load(F.sinks + h) - lse))
         tl.store(DSinks + (tl.cast(batch, tl.int64) * heads + h) * blocks + block, -tl.sum(share * delta))
     offset = exponent_offset(F, lse)
-    at, exists = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
-    tl.store(S.offsets + at, offset, mask=exists)
-    tl.store(S.deltas + at, delta, mask=exists)
+    at = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
+    tl.store(S.offsets + at, offset)
+    tl.store(S.deltas + at, delta)
 
     dq = tl.zeros([BQ, D], tl.float32)
     for k0 in range(reach.start // BK * BK, reach.end, BK):
@@ -61,15 +70,20 @@ def dq_kernel(
 
 @triton.jit(do_not_specialize=["longest_q", "longest_k", "heads"])  # a group of 1 is specialised, which drops a loop
 def dkv_kernel(
-    Q, K, V, DOut, S, OffsetsQ, OffsetsK, F, longest_q, longest_k, heads, group, DK, DValues,
+    Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
+    longest_q: tl.tensor, longest_k: tl.tensor, heads: tl.tensor, group: tl.tensor, DK: Rows, DValues: Rows,
     D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
-    """Tiles of scores are (keys, queries) here, so that none has to be transposed in registers."""
+) -> None:  # fmt: skip
+    """Tiles of scores are (keys, queries) here, so that none has to be transposed in registers.
+
+    Either result may be None; the compiler then drops what only that one needs.
+    """
     batch, kv_head, block = locate(tl.cdiv(longest_k, BK), heads // group)
     k0 = block * BK
     queries, keys = span_of(OffsetsQ, batch, longest_q), span_of(OffsetsK, batch, longest_k)
     if k0 >= keys.length:
         return
+    tl.assume(longest_q > 0)  # a path that skips the loop can make ptxas serialise its products
     rows, columns = tl.arange(0, BQ)[None, :], tl.arange(0, BK)[:, None]
     reach = queries_in_reach(F, batch, queries.length, keys.length, k0, BK)
 
@@ -86,12 +100,14 @@ def dkv_kernel(
             scores, capped = modify(dots, F, head, q0, k0, rows, columns)
             weights = hide_queries(weights_from(F, scores, offset[None, :]), F, reach, q0)
             d_scores, survivors = score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta[None, :])
-            dv = tl.dot(survivors.to(q.dtype), d_out, dv, input_precision=F.precision)
-            dk = tl.dot(through_softcap(F, d_scores, capped).to(q.dtype), q, dk, input_precision=F.precision)
-    if F.seed is not None:
-        dv *= F.keep_scale
-    store_tile(DK, keys, kv_head, k0, dk * F.scale)
-    store_tile(DValues, keys, kv_head, k0, dv)
+            if DValues is not None:
+                dv = tl.dot(survivors.to(q.dtype), d_out, dv, input_precision=F.precision)
+            if DK is not None:
+                dk = tl.dot(through_softcap(F, d_scores, capped).to(q.dtype), q, dk, input_precision=F.precision)
+    if DK is not None:
+        store_tile(DK, keys, kv_head, k0, dk * F.scale)
+    if DValues is not None:
+        store_tile(DValues, keys, kv_head, k0, dv if F.seed is None else dv * F.keep_scale)
 
 
 def backward(
@@ -100,7 +116,7 @@ def backward(
     assert saved.lse is not None
     tiles, (q, k, v) = family.tiles_for(problem), tensors[:3]
     dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    operands = rows_of(q), rows_of(k), rows_of(v), rows_of(d_out), new_statistics(problem, q.device)
+    operands = rows_of(q), rows_of(k), rows_of(v), rows_of(d_out), new_statistics(problem, tiles.dq.queries, q.device)
     features = features_of(problem, tensors, family)
     shared = (
         *operands, tensors.cu_seqlens_q, tensors.cu_seqlens_k, features,
@@ -114,12 +130,15 @@ def backward(
     )
     launch(
         dq_kernel, (blocks * problem.batch * problem.heads,), *shared, rows_of(saved.out), rows_of(dq), saved.lse, d_lse,
-        sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
+        sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, tile=tile,
     )  # fmt: skip
-    tile = tiles.dkv
-    launch(
-        dkv_kernel, (ceil_div(problem.seq_k, tile.keys) * problem.batch * problem.kv_heads,), *shared,
-        rows_of(dk), rows_of(dv), *dims, tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
-    )  # fmt: skip
+    launches: list[tuple[Tile, Rows | None, Rows | None]] = [(tiles.dkv, rows_of(dk), rows_of(dv))]
+    if tiles.dv:
+        launches = [(tiles.dkv, rows_of(dk), None), (tiles.dv, None, rows_of(dv))]
+    for tile, *results in launches:
+        launch(
+            dkv_kernel, (ceil_div(problem.seq_k, tile.keys) * problem.batch * problem.kv_heads,), *shared, *results,
+            *dims, tile.queries, tile.keys, tile=tile,
+        )  # fmt: skip
     d_bias = bias_gradient(problem, operands, features, tiles.bias) if problem.bias_grad else None
     return Gradients(dq, dk, dv, d_bias, None if sink_parts is None else sink_parts.sum((0, 2)))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .scores import Features
+
 NOWHERE = tl.constexpr(2**30)
 
 
@@ -21,7 +23,7 @@ class Reach(NamedTuple):
 
 
 @triton.jit
-def live_keys(F, batch, keys):
+def live_keys(F: Features, batch: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, ...]:
     start, end = tl.cast(0, tl.int32), keys
     if F.key_start is not None:
         start = tl.minimum(tl.maximum(tl.load(F.key_start + batch), 0), keys)
@@ -31,7 +33,10 @@ def live_keys(F, batch, keys):
 
 
 @triton.jit
-def _reach(before, after, start, end, centres, first_centre, last_centre):
+def _reach(
+    before: tl.tensor, after: tl.tensor, start: tl.tensor, end: tl.tensor, centres: tl.tensor, first_centre: tl.tensor,
+    last_centre: tl.tensor,
+) -> Reach:  # fmt: skip
     starts, ends = tl.zeros_like(centres) + start, tl.zeros_like(centres) + end
     full_start, full_end = start, end
     if before is not None:
@@ -44,13 +49,18 @@ def _reach(before, after, start, end, centres, first_centre, last_centre):
 
 
 @triton.jit
-def keys_in_reach(F, batch, keys, positions, first_position, last_position):
+def keys_in_reach(
+    F: Features, batch: tl.tensor, keys: tl.tensor, positions: tl.tensor, first_position: tl.tensor,
+    last_position: tl.tensor,
+) -> Reach:  # fmt: skip
     start, end = live_keys(F, batch, keys)
     return _reach(F.left, F.right, start, end, positions, first_position, last_position)
 
 
 @triton.jit
-def queries_in_reach(F, batch, queries, keys, k0, KEYS: tl.constexpr):
+def queries_in_reach(
+    F: Features, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, k0: tl.tensor, KEYS: tl.constexpr
+) -> Reach:
     key, shift = k0 + tl.arange(0, KEYS), keys - queries
     reach = _reach(F.right, F.left, tl.cast(0, tl.int32), queries, key - shift, k0 - shift, k0 + KEYS - 1 - shift)
     if F.key_start is not None or F.key_end is not None:
@@ -64,25 +74,40 @@ def queries_in_reach(F, batch, queries, keys, k0, KEYS: tl.constexpr):
 
 
 @triton.jit
-def hide_keys(x, F, reach, k0, value):
-    """Put `value` into a (queries, keys) tile wherever the key is out of reach."""
+def _column_parts(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Column numbers in two parts. In NVIDIA's matrix layout the first is a constant, which saves a register each."""
     columns = tl.arange(0, x.shape[1])[None, :]
-    # One loop with a branch beats a masked and an unmasked loop, which make ptxas serialise the products.
-    if F.left is not None or F.key_start is not None:
-        if (k0 < reach.full_start) | (k0 + x.shape[1] > reach.full_end):
-            x = tl.where((columns >= (reach.starts - k0)[:, None]) & (columns < (reach.ends - k0)[:, None]), x, value)
-    elif k0 + x.shape[1] > reach.full_end:
-        x = tl.where(columns < (reach.ends - k0)[:, None], x, value)
+    return columns & ~6, columns & 6
+
+
+@triton.jit
+def _from(x: tl.tensor, starts: tl.tensor, value: tl.tensor) -> tl.tensor:
+    fixed, per_thread = _column_parts(x)
+    return tl.where(fixed >= starts[:, None] - per_thread, x, value)
+
+
+@triton.jit
+def _before(x: tl.tensor, ends: tl.tensor, value: tl.tensor) -> tl.tensor:
+    fixed, per_thread = _column_parts(x)
+    return tl.where(fixed < ends[:, None] - per_thread, x, value)
+
+
+@triton.jit
+def hide_keys(x: tl.tensor, F: Features, reach: Reach, k0: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Put `value` into a (queries, keys) tile wherever the key is out of reach."""
+    # One loop with branches beats a masked and an unmasked loop, which make ptxas serialise the products.
+    if k0 + x.shape[1] > reach.full_end:
+        x = _before(x, reach.ends - k0, value)
+    if (F.left is not None or F.key_start is not None) and k0 < reach.full_start:
+        x = _from(x, reach.starts - k0, value)
     return x
 
 
 @triton.jit
-def hide_queries(x, F, reach, q0):
+def hide_queries(x: tl.tensor, F: Features, reach: Reach, q0: tl.tensor) -> tl.tensor:
     """Put 0 into a (keys, queries) tile wherever the query is out of reach. Queries past the end need no mask."""
-    columns = tl.arange(0, x.shape[1])[None, :]
-    if F.left is not None:
-        if (q0 < reach.full_start) | (q0 + x.shape[1] > reach.full_end):
-            x = tl.where((columns >= (reach.starts - q0)[:, None]) & (columns < (reach.ends - q0)[:, None]), x, 0.0)
-    elif F.right is not None or F.key_start is not None or F.key_end is not None:
-        x = tl.where(columns >= (reach.starts - q0)[:, None], x, 0.0)
+    if (F.right is not None or F.key_start is not None or F.key_end is not None) and q0 < reach.full_start:
+        x = _from(x, reach.starts - q0, 0.0)
+    if F.left is not None and q0 + x.shape[1] > reach.full_end:
+        x = _before(x, reach.ends - q0, 0.0)
     return x

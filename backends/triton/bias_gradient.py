@@ -12,9 +12,9 @@ from torch import Tensor
 
 from attnhub.plugin import Problem
 
-from .access import load_tile, span_of
+from .access import Rows, load_tile, span_of
 from .band import hide_keys, keys_in_reach
-from .gradient_steps import load_statistics, score_gradients
+from .gradient_steps import Statistics, load_statistics, score_gradients
 from .launch import ceil_div, launch, padded
 from .scores import Features, head_of, modify
 from .softmax import weights_from
@@ -22,7 +22,9 @@ from .tiles import Tile
 
 
 @triton.jit
-def _own_and_summed(program, step, size, SUMMED: tl.constexpr):
+def _own_and_summed(
+    program: tl.tensor, step: tl.tensor, size: tl.tensor, SUMMED: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """An axis's index: from the loop's step if the axis is summed, else from the program number. Both are used up."""
     if SUMMED:
         index, step = step % size, step // size
@@ -33,15 +35,16 @@ def _own_and_summed(program, step, size, SUMMED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["batches", "seq_q", "heads", "group", "steps"])
 def bias_gradient_kernel(
-    Q, K, V, DOut, S, F, DBias, batches, seq_q, seq_k, heads, group, steps,
-    SUM_BATCH: tl.constexpr, SUM_HEADS: tl.constexpr, SUM_QUERIES: tl.constexpr, SUM_KEYS: tl.constexpr,
-    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, F: Features, DBias: tl.tensor, batches: tl.tensor,
+    seq_q: tl.tensor, seq_k: tl.tensor, heads: tl.tensor, group: tl.tensor, steps: tl.tensor, SUM_BATCH: tl.constexpr,
+    SUM_HEADS: tl.constexpr, SUM_QUERIES: tl.constexpr, SUM_KEYS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    BQ: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
     rows, columns = tl.arange(0, BQ), tl.arange(0, BK)
     q_blocks, k_blocks = tl.cdiv(seq_q, BQ), tl.cdiv(seq_k, BK)
     zero = tl.cast(0, tl.int32)
-    own_k, program, _ = _own_and_summed(tl.program_id(0), zero, k_blocks, SUM_KEYS)
-    own_q, plane, _ = _own_and_summed(program, zero, q_blocks, SUM_QUERIES)
+    own_k, program, rest = _own_and_summed(tl.program_id(0), zero, k_blocks, SUM_KEYS)
+    own_q, plane, rest = _own_and_summed(program, zero, q_blocks, SUM_QUERIES)
     if not SUM_QUERIES and not SUM_KEYS:  # skip a tile that lies outside the band
         distance = own_k * BK - (own_q * BQ + seq_k - seq_q)
         if F.left is not None:
@@ -97,6 +100,6 @@ def bias_gradient(problem: Problem, operands: tuple[Any, ...], features: Feature
     launch(
         bias_gradient_kernel, (programs,), *operands, features, d_bias, problem.batch, problem.seq_q, problem.seq_k,
         problem.heads, problem.heads // problem.kv_heads, steps, *summed, padded(problem.dim), padded(problem.dim_v),
-        tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
+        tile.queries, tile.keys, tile=tile,
     )  # fmt: skip
     return d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype)

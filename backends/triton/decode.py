@@ -11,21 +11,24 @@ import triton.language as tl
 from attnhub._problem import cache_capacity
 from attnhub.plugin import CacheTensors, Forward, Problem, Tensors
 
-from .access import Span, head_pointer, lse_offset, rows_of, span_of
+from .access import Rows, Span, head_pointer, lse_offset, rows_of, span_of
 from .band import hide_keys, keys_in_reach
 from .forward import new_results
-from .launch import ceil_div, launch, padded
-from .paging import cache_of, count_keys, find_slots, pages_of, slot_pointers
-from .scores import features_of, head_of, modify
+from .launch import INTERPRETED, ceil_div, launch, padded
+from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
+from .scores import Features, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family, Tile
 
 _MAX_SPLITS = 128
-_FEWEST_KEYS_PER_SPLIT = 256
+XX = 0
 
 
 @triton.jit
-def _load_slots(C, page, slot, head, live, column, COLUMNS: tl.constexpr):
+def _load_slots(
+    C: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor, live: tl.tensor, column: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     # Unused slots may hold NaN, which a weight of 0 would not cancel: they must not be read at all.
     columns, live = column + tl.arange(0, COLUMNS)[None, :], live[:, None]
     if (C.width & (C.width - 1)) != 0 or C.width < COLUMNS:
@@ -33,15 +36,27 @@ def _load_slots(C, page, slot, head, live, column, COLUMNS: tl.constexpr):
     return tl.load(slot_pointers(C, page, slot, head, columns), mask=live, other=0.0)
 
 
-@triton.jit(do_not_specialize=["longest_q", "new", "capacity", "table_stride", "kv_heads", "splits", "lse_stride"])
+@triton.jit(
+    do_not_specialize=["longest_q", "new", "capacity", "table_stride", "kv_heads", "splits", "least", "lse_stride"]
+)
 def decode_kernel(
-    Q, K, V, P, Lengths, Offsets, F, Out, Lse, PartOut, PartLse,
-    longest_q, new, capacity, table_stride, kv_heads, splits, lse_stride,
-    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-):  # fmt: skip
+    Q: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, F: Features, Out: Rows,
+    Lse: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor, longest_q: tl.tensor, new: tl.tensor, capacity: tl.tensor,
+    table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, least: tl.tensor, lse_stride: tl.tensor,
+    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    X: tl.constexpr,
+) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
-    split, rest = rest % splits, rest // splits
+    if X & 1:
+        split, rest = (
+            rest // (tl.num_programs(0) // kv_heads // splits),
+            rest % (tl.num_programs(0) // kv_heads // splits),
+        )
+    else:
+        split, rest = rest % splits, rest // splits
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
     r0, batch = (blocks - 1 - rest % blocks) * BQ, rest // blocks
     queries = span_of(Offsets, batch, longest_q)
     if r0 >= queries.length * GROUP:
@@ -55,7 +70,7 @@ def decode_kernel(
     last_token = tl.minimum((r0 + BQ - 1) // GROUP, queries.length - 1)
     reach = keys_in_reach(F, batch, keys, head.shift + token, head.shift + r0 // GROUP, head.shift + last_token)
     start = reach.start // BK * BK
-    share = tl.cdiv(tl.cdiv(tl.maximum(reach.end - start, 0), BK), splits) * BK
+    share = tl.cdiv(tl.maximum(tl.cdiv(reach.end - start, splits), least), BK) * BK
     start += split * share
 
     own_rows = Span(batch, queries.first + token, queries.length)
@@ -89,10 +104,15 @@ def decode_kernel(
 
 
 @triton.jit(do_not_specialize=["heads", "splits", "lse_stride"])
-def merge_kernel(PartOut, PartLse, Out, Lse, heads, splits, lse_stride, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
+def merge_kernel(
+    PartOut: tl.tensor, PartLse: tl.tensor, Out: Rows, Lse: tl.tensor, heads: tl.tensor, splits: tl.tensor,
+    lse_stride: tl.tensor, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     """One program merges some columns of one row. Rows are numbered as in the LSE."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     parts, exists = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
     lses = tl.load(PartLse + parts, mask=exists, other=float("-inf"))
     inside = exists[:, None] & (columns < Out.width)[None, :]
     outs = tl.load(PartOut + parts[:, None] * Out.width + columns[None, :], mask=inside, other=0.0)
@@ -106,25 +126,30 @@ def merge_kernel(PartOut, PartLse, Out, Lse, heads, splits, lse_stride, SPLITS: 
     tl.store(Lse + row, top + tl.log(total), mask=tl.program_id(1) == 0)
 
 
-def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int]:
-    """The tile, and the number of splits."""
-    tiles, rows = family.tiles_for(problem), problem.seq_q * problem.heads // problem.kv_heads
-    tile = tiles.decode if rows <= 2 * tiles.decode.queries else tiles.forward
-    programs = ceil_div(problem.tokens_q * problem.heads, tile.queries) if tile is tiles.forward else 0
-    programs = max(programs, problem.batch * problem.kv_heads)
+def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, int]:
+    """The tile, the number of splits, and the fewest keys that a split takes."""
+    tiles, group = family.tiles_for(problem), problem.heads // problem.kv_heads
+    tile, programs = tiles.decode, problem.batch * problem.kv_heads
+    is_prefill = problem.seq_q * group > 2 * tile.queries
+    if is_prefill:
+        tile = tiles.forward._replace(registers=None)
+        programs = max(programs, problem.tokens_q * problem.heads // tile.queries)
+    elif tile.stages > 1 and problem.page_size:  # the page lookup doubles the stages that a tile is in flight
+        tile = tile._replace(stages=2 * tile.stages - 1)
+    # One sequence splits evenly, so a program per processor is enough. Several may differ in length, which only many
+    # small programs even out.
+    wanted = processors * (1 if problem.batch == 1 or is_prefill else 32) // programs
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
-    splits = max(1, min(2 * processors // programs, keys // _FEWEST_KEYS_PER_SPLIT, _MAX_SPLITS))
-    if tile is tiles.decode and tile.stages > 1:
-        # Few programs need two tiles in flight each, and a page lookup doubles the stages that a tile takes.
-        tile = tile._replace(stages=1 + (tile.stages - 1 if splits > 1 else 1) * (2 if problem.page_size else 1))
-    return tile, splits
+    least = 256 if programs < processors else 512
+    return tile, max(1, min(wanted, keys // least, _MAX_SPLITS)), least
 
 
 def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Family, processors: int) -> Forward:
-    (tile, splits), group = plan(problem, family, processors), problem.heads // problem.kv_heads
+    (tile, splits, least), group = plan(problem, family, processors), problem.heads // problem.kv_heads
     columns = min(family.tiles_for(problem).columns, padded(problem.dim_v))
     out, lse = new_results(problem, q)
     part_out = part_lse = None
+    overlap = splits > 1 and family.dependent_launch and not INTERPRETED
     if splits > 1:
         part_out, part_lse = lse.new_empty((lse.numel(), splits, problem.dim_v)), lse.new_empty((lse.numel(), splits))
     modifiers = Tensors(q, q, q, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes, key_start=tensors.cache_starts)
@@ -136,13 +161,14 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
         decode_kernel, (programs, ceil_div(problem.dim_v, columns)),
         rows_of(q), cache_of(tensors.k_cache), cache_of(tensors.v_cache), pages, tensors.cache_lengths,
         tensors.cu_seqlens_q, features_of(problem, modifiers, family), out_rows, lse, part_out, part_lse,
-        problem.seq_q, new, cache_capacity(tensors), table_stride, problem.kv_heads, splits, lse.shape[-1],
-        group, padded(problem.dim), columns, tile.queries, tile.keys, warps=tile.warps, stages=tile.stages,
+        problem.seq_q, new, cache_capacity(tensors), table_stride, problem.kv_heads, splits, least, lse.shape[-1],
+        group, padded(problem.dim), columns, tile.queries, tile.keys, overlap, XX, tile=tile,
     )  # fmt: skip
     if splits > 1:
-        most, width = (16, 128) if splits <= 16 else (_MAX_SPLITS, 32)
+        most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (_MAX_SPLITS, 32)
         launch(
             merge_kernel, (lse.numel(), ceil_div(problem.dim_v, width)),
-            part_out, part_lse, out_rows, lse, problem.heads, splits, lse.shape[-1], most, width,
+            part_out, part_lse, out_rows, lse, problem.heads, splits, lse.shape[-1], most, width, overlap,
+            **({"launch_pdl": True} if overlap else {}),
         )  # fmt: skip
     return Forward(out, lse)

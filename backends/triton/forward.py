@@ -6,19 +6,20 @@ import triton.language as tl
 
 from attnhub.plugin import Forward, Problem, Tensors
 
-from .access import load_tile, locate, lse_offset, rows_of, span_of, store_tile
+from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
 from .band import hide_keys, keys_in_reach
 from .launch import ceil_div, launch, padded
-from .scores import features_of, head_of, kept, modify
+from .scores import Features, drop, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family
 
 
 @triton.jit(do_not_specialize=["longest_q", "longest_k", "heads", "group", "lse_stride"])
 def forward_kernel(
-    Q, K, V, Out, Lse, OffsetsQ, OffsetsK, F, longest_q, longest_k, heads, group, lse_stride,
+    Q: Rows, K: Rows, V: Rows, Out: Rows, Lse: tl.tensor, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
+    longest_q: tl.tensor, longest_k: tl.tensor, heads: tl.tensor, group: tl.tensor, lse_stride: tl.tensor,
     D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q, BQ)
     batch, h, block = locate(blocks, heads)
     q0 = (blocks - 1 - block) * BQ  # the longest causal rows first
@@ -37,8 +38,7 @@ def forward_kernel(
         scores, _ = modify(tl.dot(q, k.T, input_precision=F.precision), F, head, q0, k0, rows[:, None], columns)
         scores = hide_keys(scores, F, reach, k0, float("-inf"))
         weights, decay, top, total = softmax_step(scores, top, total, F.unit)
-        if F.seed is not None:
-            weights = tl.where(kept(F, head, q0, k0, rows[:, None], columns), weights, 0.0)
+        weights = drop(weights, F, head, q0, k0, rows[:, None], columns)
         v = load_tile(V, keys, h // group, k0, BK, DV, column)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision=F.precision)
 
@@ -65,6 +65,6 @@ def forward(problem: Problem, tensors: Tensors, family: Family) -> Forward:
         rows_of(tensors.q), rows_of(tensors.k), rows_of(tensors.v), rows_of(out), lse,
         tensors.cu_seqlens_q, tensors.cu_seqlens_k, features_of(problem, tensors, family),
         problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads, lse.shape[-1],
-        padded(problem.dim), columns, tile.queries, tile.keys, parts > 1, warps=tile.warps, stages=tile.stages,
+        padded(problem.dim), columns, tile.queries, tile.keys, parts > 1, tile=tile,
     )  # fmt: skip
     return Forward(out, lse)

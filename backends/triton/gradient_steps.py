@@ -8,56 +8,62 @@ import triton.language as tl
 
 from attnhub.plugin import Problem
 
-from .launch import ceil_div
-from .scores import kept
-
-ALIGNMENT = tl.constexpr(16)
+from .access import Span
+from .launch import ceil_div, constant
+from .scores import Features, Head, drop
 
 
 class Statistics(NamedTuple):
     """The exponent offset and delta = sum(out * d_out) - d_lse of each query, which the dQ kernel writes.
 
-    Both are (H, tokens), with every sequence padded to 16 so that loads are vectorised whatever the lengths.
+    Both are (H, tokens), with every sequence padded to whole blocks of that kernel, so that loads need no mask.
     """
 
     offsets: Any
     deltas: Any
     head_stride: Any
+    block: Any
 
 
-def new_statistics(problem: Problem, device: torch.device) -> Statistics:
-    stride = (ceil_div(problem.tokens_q, ALIGNMENT.value) + problem.batch) * ALIGNMENT.value
-    offsets, deltas = torch.empty((2, problem.heads * stride), dtype=torch.float32, device=device)
-    return Statistics(offsets, deltas, stride)
-
-
-@triton.jit
-def statistics_rows(S, Offsets, span, head, q0, ROWS: tl.constexpr):
-    """Where a block's statistics lie, and which of them exist, padding included."""
-    first = tl.cast(span.batch, tl.int64) * span.length if Offsets is None else tl.cast(span.first, tl.int64)
-    start = tl.cast(head, tl.int64) * S.head_stride + (first // ALIGNMENT + span.batch) * ALIGNMENT
-    rows = q0 + tl.arange(0, ROWS)
-    return start + rows, rows < tl.cdiv(span.length, ALIGNMENT) * ALIGNMENT
+def new_statistics(problem: Problem, block: int, device: torch.device) -> Statistics:
+    is_dense = problem.call == "dense"
+    blocks = problem.batch * ceil_div(problem.seq_q, block) if is_dense else problem.tokens_q // block + problem.batch
+    offsets, deltas = torch.empty((2, problem.heads * blocks * block), dtype=torch.float32, device=device)
+    return Statistics(offsets, deltas, blocks * block, constant(block))
 
 
 @triton.jit
-def load_statistics(S, Offsets, span, head, q0, ROWS: tl.constexpr):
-    at, exists = statistics_rows(S, Offsets, span, head, q0, ROWS)
-    return tl.load(S.offsets + at, mask=exists, other=float("inf")), tl.load(S.deltas + at, mask=exists, other=0.0)
+def statistics_rows(
+    S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    block = span.batch * tl.cdiv(span.length, S.block) if Offsets is None else span.first // S.block + span.batch
+    return tl.cast(head, tl.int64) * S.head_stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
 
 
 @triton.jit
-def score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta):
+def load_statistics(
+    S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    at = statistics_rows(S, Offsets, span, head, q0, ROWS)
+    return tl.load(S.offsets + at), tl.load(S.deltas + at)
+
+
+@triton.jit
+def score_gradients(
+    F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor, columns: tl.tensor, weights: tl.tensor,
+    d_weights: tl.tensor, delta: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The gradient of the scores, and the weights that dropout keeps (not yet rescaled)."""
-    survivors = weights
-    if F.seed is not None:
-        keep = kept(F, head, q0, k0, rows, columns)
-        survivors, d_weights = tl.where(keep, weights, 0.0), tl.where(keep, d_weights, 0.0) * F.keep_scale
-    return weights * (d_weights - delta), survivors
+    survivors = drop(weights, F, head, q0, k0, rows, columns)
+    if F.seed is None:
+        d_scores = weights * (d_weights - delta)
+    else:
+        d_scores = survivors * (d_weights * F.keep_scale) - weights * delta
+    return d_scores, survivors
 
 
 @triton.jit
-def through_softcap(F, d_scores, capped):
+def through_softcap(F: Features, d_scores: tl.tensor, capped: tl.tensor) -> tl.tensor:
     if F.cap_input is not None:
         d_scores *= 1 - capped * capped
     return d_scores

@@ -6,14 +6,19 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from .tiles import Tile
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)  # reused objects speed up Triton's cache lookup
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1) -> None:
-    # Triton 3.10 turns fused multiply-add off unless asked.
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, tile: Tile | None = None, **options: Any) -> None:
+    options["enable_fp_fusion"] = True  # Triton 3.10 turns it off unless asked
+    if tile:
+        options["num_warps"], options["num_stages"] = tile.warps, tile.stages
+        if tile.registers:
+            options["maxnreg"] = tile.registers
     if INTERPRETED:
         from .interpreter import repaired
 

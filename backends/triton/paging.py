@@ -40,7 +40,9 @@ def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:
 
 
 @triton.jit
-def find_slots(P, table_stride, batch, positions, live):
+def find_slots(
+    P: Pages, table_stride: tl.tensor, batch: tl.tensor, positions: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """(page, slot) of each position. One lookup a key keeps the tile size free of the page size."""
     if P is None:
         page, slot = tl.zeros_like(positions) + batch, positions
@@ -51,13 +53,13 @@ def find_slots(P, table_stride, batch, positions, live):
 
 
 @triton.jit
-def slot_pointers(C, page, slot, head, columns):
+def slot_pointers(C: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor, columns: tl.tensor) -> tl.tensor:
     offset = page * C.page_stride + slot * C.slot_stride + tl.cast(head, tl.int64) * C.head_stride
-    return C.pointer + (offset // C.alignment * C.alignment)[:, None] + columns.to(tl.int64) * C.column_stride
+    return C.pointer + tl.multiple_of(offset, C.alignment)[:, None] + columns.to(tl.int64) * C.column_stride
 
 
 @triton.jit
-def count_keys(Lengths, batch, new, capacity):
+def count_keys(Lengths: tl.tensor, batch: tl.tensor, new: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, ...]:
     """A sequence's keys once the new ones are in (none if it is idle or overflows), and whether it overflows."""
     held = tl.load(Lengths + batch)
     overflows = (held >= 0) & (held > capacity - new)

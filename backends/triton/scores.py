@@ -21,18 +21,9 @@ from .tiles import Family
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
-class PerScore(NamedTuple):
-    """A bias or mask, with stride 0 on the axes that broadcast."""
-
-    pointer: Any
-    batch_stride: Any
-    head_stride: Any
-    query_stride: Any
-    key_stride: Any
-    keys: Any  # repeats the kernel's own argument, specialised on divisibility so that loads are vectorised
-
-
 class Features(NamedTuple):
+    """One flat tuple, because Triton 3.6 loses the types of nested ones."""
+
     scale: Any
     unit: Any  # a score of 1 in the kernel is this much in the softmax
     precision: Any
@@ -47,7 +38,16 @@ class Features(NamedTuple):
     slopes_stride: Any
     sinks: Any
     bias: Any
+    bias_batch: Any  # strides, 0 on the axes that broadcast
+    bias_head: Any
+    bias_query: Any
+    bias_key: Any
     mask: Any
+    mask_batch: Any
+    mask_head: Any
+    mask_query: Any
+    mask_key: Any
+    keys: Any  # the kernel's own argument again, specialised on divisibility so that bias and mask load in vectors
     seed: Any
     threshold: Any
     keep_scale: Any
@@ -64,7 +64,8 @@ def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
         problem.left, problem.right, tensors.key_start, tensors.key_end,
         None if softcap is None else scale / softcap, constant(is_half and family.fast_tanh and not INTERPRETED), gain,
         slopes, slopes.stride(0) if slopes is not None and slopes.ndim == 2 else 0, tensors.sinks,
-        per_score(tensors.bias, problem), per_score(tensors.mask, problem),
+        *_with_strides(tensors.bias), *_with_strides(tensors.mask),
+        problem.seq_k if problem.bias_shape or problem.mask_shape else None,
         tensors.seed, threshold(rate) if rate else None, 1 / (1 - rate) if rate else None,
     )  # fmt: skip
 
@@ -73,11 +74,11 @@ def _float32_precision(family: Family) -> str:
     return "tf32" if family.tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else family.float32
 
 
-def per_score(x: Tensor | None, problem: Problem) -> PerScore | None:
+def _with_strides(x: Tensor | None) -> tuple[Any, ...]:
     if x is None:
-        return None
+        return (None,) * 5
     strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
-    return PerScore(x.view(torch.uint8) if x.dtype == torch.bool else x, *strides, problem.seq_k)
+    return x.view(torch.uint8) if x.dtype == torch.bool else x, *strides
 
 
 class Head(NamedTuple):
@@ -93,7 +94,7 @@ class Head(NamedTuple):
 
 
 @triton.jit
-def head_of(F, batch, index, queries, keys):
+def head_of(F: Features, batch: tl.tensor, index: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> Head:
     slope, query_stream, key_stream = 0.0, 0, 0
     if F.slopes is not None:
         slope = tl.load(F.slopes + tl.cast(batch, tl.int64) * F.slopes_stride + index) / F.unit
@@ -103,7 +104,7 @@ def head_of(F, batch, index, queries, keys):
 
 
 @triton.jit
-def tanh(x, FAST: tl.constexpr):
+def tanh(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     if FAST:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
@@ -115,16 +116,20 @@ def tanh(x, FAST: tl.constexpr):
 
 
 @triton.jit
-def score_pointers(X, head, q0, k0, rows, columns):
-    """Addresses of a tile of a bias or mask, and which of them exist."""
-    corner = X.pointer + tl.cast(head.batch, tl.int64) * X.batch_stride + tl.cast(head.index, tl.int64) * X.head_stride
-    corner += tl.cast(q0, tl.int64) * X.query_stride + tl.cast(k0, tl.int64) * X.key_stride
-    pointers = corner + (rows.to(tl.int64) * X.query_stride + columns.to(tl.int64) * X.key_stride)
-    return pointers, (rows < head.queries - q0) & (columns < X.keys - k0)
+def _load_per_score(
+    X: tl.tensor, strides: tl.tuple, keys: tl.tensor, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    X += tl.cast(head.batch, tl.int64) * strides[0] + tl.cast(head.index, tl.int64) * strides[1]
+    X += tl.cast(q0, tl.int64) * strides[2] + tl.cast(k0, tl.int64) * strides[3]
+    pointers = X + (rows.to(tl.int64) * strides[2] + columns.to(tl.int64) * strides[3])
+    return tl.load(pointers, mask=(rows < head.queries - q0) & (columns < keys - k0), other=0)
 
 
 @triton.jit
-def modify(dots, F, head, q0, k0, rows, columns):
+def modify(
+    dots: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """The scores, apart from the band and the key range, and the tanh of the softcap."""
     capped = dots
     if F.cap_input is not None:
@@ -133,17 +138,30 @@ def modify(dots, F, head, q0, k0, rows, columns):
     if F.gain is not None:
         scores *= F.gain
     if F.slopes is not None:
-        corner = tl.cast(head.shift + q0 - k0, tl.float32)
-        scores -= head.slope * tl.abs(corner + rows.to(tl.float32) - columns.to(tl.float32))
+        # The range along the tile's columns is split as in `band._column_parts`.
+        corner = head.shift + q0 - k0
+        if rows.shape[0] == 1:
+            distances = (corner - columns + (rows & 6)).to(tl.float32) + (rows & ~6).to(tl.float32)
+        else:
+            distances = (corner + rows - (columns & 6)).to(tl.float32) - (columns & ~6).to(tl.float32)
+        scores -= head.slope * tl.abs(distances)
     if F.bias is not None:
-        pointers, exists = score_pointers(F.bias, head, q0, k0, rows, columns)
-        scores += tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
+        strides = (F.bias_batch, F.bias_head, F.bias_query, F.bias_key)
+        scores += _load_per_score(F.bias, strides, F.keys, head, q0, k0, rows, columns).to(tl.float32)
     if F.mask is not None:
-        pointers, exists = score_pointers(F.mask, head, q0, k0, rows, columns)
-        scores = tl.where(tl.load(pointers, mask=exists, other=0) != 0, scores, float("-inf"))
+        strides = (F.mask_batch, F.mask_head, F.mask_query, F.mask_key)
+        is_kept = _load_per_score(F.mask, strides, F.keys, head, q0, k0, rows, columns) != 0
+        scores = tl.where(is_kept, scores, float("-inf"))
     return scores, capped
 
 
 @triton.jit
-def kept(F, head, q0, k0, rows, columns):
-    return dropout.keeps(F.threshold, head.query_stream + q0, head.key_stream + k0, rows, columns)
+def drop(
+    weights: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """The weights that dropout keeps, not yet rescaled."""
+    if F.seed is not None:
+        keeps = dropout.keeps(F.threshold, head.query_stream + q0, head.key_stream + k0, rows, columns)
+        # Given a constant 0, LLVM would select after rounding to 16 bits, which costs an unpack and a repack.
+        weights = tl.where(keeps, weights, F.keep_scale * 0.0)
+    return weights

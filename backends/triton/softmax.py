@@ -3,24 +3,34 @@
 import triton
 import triton.language as tl
 
-from .scores import LOG2E
+from .scores import LOG2E, Features
 
 # The running maximum starts finite, so that a row without keys never computes inf - inf.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def softmax_step(scores, top, total, unit):
+def exponentiate(scores: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, ...]:
+    """exp((scores - top) * unit) in one multiply-add a score, and the base-2 factor that each row used.
+
+    The rounding of a huge `top * factor` would overflow the exponential. Scores that large have no bits left below 1,
+    so that only ties and clear winners mean anything: those rows take a factor of 1, which is exact.
+    """
+    factor = tl.where(tl.abs(top) * (unit * LOG2E) < 2.0**24, unit * LOG2E, 1.0)
+    return tl.exp2(scores * factor[:, None] - (top * factor)[:, None]), factor
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, ...]:
     """Fold a tile into the running maximum and sum. Returns its weights, and the decay of the earlier ones."""
     new_top = tl.maximum(top, tl.max(scores, 1))
-    # Subtract first: fused into one multiply-add, the rounding of a huge maximum would overflow the exponential.
-    weights = tl.exp2((scores - new_top[:, None]) * (unit * LOG2E))
-    decay = tl.exp2((top - new_top) * (unit * LOG2E))
+    weights, factor = exponentiate(scores, new_top, unit)
+    decay = tl.exp2((top - new_top) * factor)
     return weights, decay, new_top, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit
-def softmax_end(top, total, unit, sink):
+def softmax_end(top: tl.tensor, total: tl.tensor, unit: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, ...]:
     """The factor that normalises each row, and its LSE."""
     peak, share = tl.where(total == 0, LOWEST, top * unit), 1.0
     if sink is not None:
@@ -31,7 +41,7 @@ def softmax_end(top, total, unit, sink):
 
 
 @triton.jit
-def exponent_offset(F, lse):
+def exponent_offset(F: Features, lse: tl.tensor) -> tl.tensor:
     """The LSE as `weights_from` takes it. An empty row's becomes +inf, which makes all its weights 0."""
     lse = tl.where(lse == float("-inf"), float("inf"), lse)
     if F.bias is None:
@@ -40,7 +50,7 @@ def exponent_offset(F, lse):
 
 
 @triton.jit
-def weights_from(F, scores, offset):
+def weights_from(F: Features, scores: tl.tensor, offset: tl.tensor) -> tl.tensor:
     if F.bias is None:
         weights = tl.exp2(scores * (F.unit * LOG2E) - offset)
     else:  # a bias near the lowest float32 would overflow in base 2

@@ -11,8 +11,9 @@ _PROGRAMS, _BLOCK = 128, 1024
 
 @triton.jit(do_not_specialize=["last", "tokens", "heads", "width", "token_stride", "head_stride", "column_stride"])
 def tail_kernel(
-    X, Offsets, value, last, tokens, heads, width, token_stride, head_stride, column_stride, BLOCK: tl.constexpr
-):
+    X: tl.tensor, Offsets: tl.tensor, value: tl.tensor, last: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
+    width: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, column_stride: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     first = tl.load(Offsets + last)
     for token in range(first + tl.program_id(0), tokens, tl.num_programs(0)):
         for start in range(0, heads * width, BLOCK):

@@ -1,15 +1,16 @@
 """Tile shapes by GPU family, from configs/tiles.toml."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import torch
+from pydantic import model_validator
 
 from attnhub.plugin import Problem
 from attnhub.registry import files
 from attnhub.registry.schema import Data, matches
 
-Trait = Literal["float32", "dense_scores", "dropout", "modified", "short"]
+Trait = Literal["float32", "dense_scores", "dropout", "short"]
 
 _SHORT = 512  # with fewer keys than this in a row, a kernel's start and end outweigh its loop
 
@@ -19,6 +20,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets more programs share an SM; NVIDIA only
 
 
 class Tiles(Data):
@@ -27,16 +29,26 @@ class Tiles(Data):
     forward: Tile
     dq: Tile
     dkv: Tile
+    dv: Tile | None = None  # where registers cannot hold both gradients, dV has a launch of its own
     bias: Tile
     decode: Tile
     columns: int = 512  # a wider output is shared among programs, each of which computes the scores
 
+    @model_validator(mode="after")
+    def _dq_has_the_most_queries(self) -> Self:
+        if any(tile and tile.queries > self.dq.queries for tile in (self.dkv, self.dv, self.bias)):
+            raise ValueError(
+                "no backward tile may have more queries than dq's, which pads the statistics that it reads"
+            )
+        return self
+
 
 class Family(Data):
     architectures: tuple[str, ...]
-    float32: Literal["ieee", "tf32x3", "bf16x6"]  # how to multiply float32 at float32 accuracy
+    float32: Literal["ieee", "bf16x6"]  # how to multiply float32 at float32 accuracy
     tf32: bool = False
     fast_tanh: bool = False
+    dependent_launch: bool = False  # a kernel may start before the one ahead of it has ended
     tiles: tuple[Tiles, ...]
 
     def tiles_for(self, problem: Problem) -> Tiles:
@@ -45,7 +57,6 @@ class Family(Data):
             "float32": problem.dtype == torch.float32,
             "dense_scores": problem.bias_shape or problem.mask_shape,
             "dropout": problem.dropout_p,
-            "modified": problem.alibi or problem.softcap,
             "short": keys < _SHORT,
         }
         dim = max(problem.dim, problem.dim_v)

@@ -1,0 +1,127 @@
+"""Measuring one call on several contenders: backend texts, and the baselines."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from attnhub._errors import UnsupportedError, summarize
+from attnhub._inspection import checked_call, explain, function_for
+from attnhub.bench import timing, work
+from attnhub.bench.accuracy import sample_truth
+from attnhub.bench.baselines import BASELINES, Attend
+from attnhub.bench.workloads import Call
+from attnhub.registry.probing import installed
+from attnhub.registry.records import registry
+from attnhub.registry.schema import Data
+from attnhub.registry.targets import target_of
+from attnhub.routing.choice import exactly
+
+Mode = Literal["forward", "training"]
+
+
+class Measurement(Data):
+    backend: str
+    mode: Mode  # training is forward plus backward
+    route: str | None = None  # the backends that ran, where `backend` leaves a choice
+    ms: float | None = None
+    tflops: float | None = None
+    gbps: float | None = None
+    peak_mib: float | None = None
+    error: float | None = None
+    skipped: str | None = None  # why there is no time
+
+
+def available_backends(device: torch.device) -> list[str]:
+    """Those worth timing: an interpreted kernel is not."""
+    target = target_of(device)
+    records = [record for record in registry().records.values() if not (record.interpretable and target.interprets)]
+    return [record.name for record in records if not installed(record.name, target).reason]
+
+
+def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> list[Measurement]:
+    call, leaves = _with_own_leaves(call, mode)
+    device, problem = call.q.device, checked_call(*call)[0]
+    d_out = torch.randn((*call.q.shape[:-1], problem.dim_v), dtype=problem.dtype, device=device) if leaves else None
+    truth = sample_truth(problem, call, d_out)
+    flops = work.forward_flops(problem, call) * (work.TRAINING_FACTOR if leaves else 1)
+    found: dict[str, Measurement] = {}
+    steps: dict[str, timing.Step] = {}
+    calls_per_step = 1
+    for name in contenders:
+        try:
+            attend, route = (BASELINES[name](problem, call), None) if name in BASELINES else _through_hub(name, call)
+
+            def step(attend: Attend = attend) -> tuple[Tensor, Tensor | None]:
+                out = attend()
+                return out, torch.autograd.grad(out, leaves, d_out)[0] if leaves else None
+
+            results = step()
+            error = None if truth is None else truth.error(*results)
+            del results
+            peak = timing.peak_bytes(step, device)
+            steps[name], calls_per_step = timing.graphed(step, device) if problem.call == "cache" else (step, 1)
+        except Exception as failure:
+            if isinstance(failure, torch.AcceleratorError):  # the GPU is lost to this process
+                raise
+            reason = (
+                str(failure).splitlines()[-1].strip() if isinstance(failure, UnsupportedError) else summarize(failure)
+            )
+            found[name] = Measurement(backend=name, mode=mode, skipped=reason)
+        else:
+            found[name] = Measurement(backend=name, mode=mode, route=route, error=error, peak_mib=peak and peak / 2**20)
+    for name, total in timing.race(steps, device, rounds).items():
+        ms = total / calls_per_step
+        speed = (
+            {"gbps": work.cache_bytes(problem, call) / ms / 1e6}
+            if problem.call == "cache"
+            else {"tflops": flops / ms / 1e9}
+        )
+        found[name] = found[name].model_copy(update={"ms": ms, **speed})
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def measuring_on(device: torch.device) -> Iterator[None]:
+    """Makes the device current and gradients possible, and leaves the caller's random numbers as they were."""
+    is_cuda = device.type == "cuda"
+    with (
+        torch.cuda.device(device) if is_cuda else contextlib.nullcontext(),
+        torch.random.fork_rng([device] if is_cuda else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def _through_hub(name: str, call: Call) -> tuple[Attend, str | None]:
+    q, k, v, keywords = call
+    function = function_for(keywords)
+    keywords = keywords | {"backend": exactly(name) if name in registry().records else name}
+    decision = explain(q, k, v, **keywords)
+    route = " + ".join(dict.fromkeys(filter(None, (decision.forward, decision.backward))))
+
+    def attend() -> Tensor:
+        result = function(q, k, v, **keywords)
+        return result[0] if isinstance(result, tuple) else result
+
+    return attend, None if route == name else route
+
+
+def _with_own_leaves(call: Call, mode: Mode) -> tuple[Call, list[Tensor]]:
+    """The call cut loose from any graph, and the tensors to differentiate, q first."""
+    leaves: list[Tensor] = []
+
+    def own(name: str, x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        x = x.clone() if x.is_inference() and mode == "training" else x
+        is_leaf = mode == "training" and (name in "qkv" or (name in ("bias", "sinks") and x.requires_grad))
+        if is_leaf:
+            leaves.append(x.detach().requires_grad_())
+        return leaves[-1] if is_leaf else x.detach() if x.requires_grad else x
+
+    q, k, v = (own(name, x) for name, x in zip("qkv", call, strict=False))
+    return Call(q, k, v, {name: own(name, x) for name, x in call.keywords.items()}), leaves  # type: ignore[arg-type]

@@ -1,0 +1,68 @@
+"""`attnhub explain`."""
+
+from typing import Annotated
+
+import torch
+from typer import Option
+
+import attnhub
+from attnhub.bench.workloads import Workload
+from attnhub.cli.output import GpuOption, JsonFlag, print_json
+from attnhub.registry import files
+
+_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def explain(
+    batch: int = 1,
+    seq: Annotated[int | None, Option(help="Queries a sequence. The default is 4096, or 1 with --cache.")] = None,
+    seq_k: Annotated[int | None, Option(help="Keys a sequence, if not as many as queries.")] = None,
+    heads: int = 32,
+    kv_heads: int | None = None,
+    dim: Annotated[int, Option("--dim", "--head-dim")] = 128,
+    dim_v: int | None = None,
+    dtype: str = "bfloat16",
+    causal: bool = False,
+    window: Annotated[tuple[int, int] | None, Option(help="Left and right; -1 leaves a side open.")] = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    alibi: bool = False,
+    sinks: bool = False,
+    bias: bool = False,
+    mask: bool = False,
+    key_range: bool = False,
+    deterministic: bool = False,
+    lse: Annotated[bool, Option(help="Return the LSE, with a gradient under --grad.")] = False,
+    grad: Annotated[
+        bool, Option("--grad", "--backward", help="Training: q, k, v, bias and sinks need gradients.")
+    ] = False,
+    packed: Annotated[bool, Option(help="A packed batch.")] = False,
+    cache: Annotated[int | None, Option(help="A cache call with this capacity.")] = None,
+    page: Annotated[int | None, Option(help="The page size of the cache.")] = None,
+    finite_cache: bool = False,
+    backend: Annotated[str | None, Option(help="A backend text, such as fa3,triton.")] = None,
+    gpu: GpuOption = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show the backends that a call would run on, and why not the others. Nothing runs."""
+    seq = (1 if cache else 4096) if seq is None else seq
+    fields = {
+        "batch": batch, "seq_k": seq_k, "heads": (heads, heads if kv_heads is None else kv_heads), "dim": dim,
+        "dim_v": dim_v, "dtype": _DTYPE_NAMES.get(dtype.lower(), dtype), "causal": causal, "window": window,
+        "dropout": dropout, "softcap": softcap, "alibi": alibi, "sinks": sinks, "bias": bias, "mask": mask,
+        "key_range": key_range, "deterministic": deterministic, "cache": cache, "page": page,
+        **({"lengths": [seq] * batch} if packed else {"seq": seq}),
+    }  # fmt: skip
+    if grad and cache:
+        raise ValueError("--grad does not go with --cache: a cache call is for inference")
+    q, k, v, keywords = files.validate(fields, Workload, "the options").make(torch.device("meta"))
+    if cache:
+        keywords["finite_cache"] = finite_cache
+    for x in q, k, v, keywords.get("bias"), keywords.get("sinks"):
+        if x is not None:
+            x.requires_grad_(grad)
+    decision = attnhub.explain(q, k, v, gpu=gpu, **keywords, return_lse=lse, backend=backend)
+    if json:
+        print_json({name: getattr(decision, name) for name in ("forward", "backward", "basis", "rejected")})
+    else:
+        print(decision)

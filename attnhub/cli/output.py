@@ -1,0 +1,53 @@
+"""Terminal output. Text from users' files is printed literally, never as markup or control codes."""
+
+import json
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+import attnhub
+
+console = Console(markup=False, emoji=False, highlight=False)
+errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+GpuOption = Annotated[str | None, typer.Option(help='A GPU by name, such as h100, "RTX 4090", mi300x or sm_89.')]
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(printable(title), style="bold", soft_wrap=True)
+    # A pipe or a file has no width to fit.
+    (console if console.is_terminal else Console(markup=False, emoji=False, highlight=False, width=400)).print(table)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def progress_bar() -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=errors, transient=True, redirect_stdout=console.is_terminal)
+
+
+def versions() -> dict[str, str]:
+    found = {"attnhub": attnhub.__version__, "torch": str(torch.__version__)}
+    try:
+        return found | {"triton": metadata.version("triton")}
+    except metadata.PackageNotFoundError:
+        return found

@@ -1,0 +1,73 @@
+"""`attnhub verify`."""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Annotated
+
+import torch
+from typer import Exit, Option
+
+import attnhub
+from attnhub._errors import UnsupportedError
+from attnhub.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, versions
+from attnhub.conformance.supervisor import verify_backend
+from attnhub.registry.targets import resolve
+from attnhub.routing.choice import parse
+
+_SECONDS = 90  # for all backends; start-up and the last case come on top
+
+
+def verify(
+    backend: Annotated[str, Option(help="The backends to check, as a backend text.")] = "auto",
+    full: Annotated[bool, Option(help="Run the whole conformance suite, however long it takes.")] = False,
+    timeout: Annotated[float, Option(min=1, help="Seconds without progress after which a backend has hung.")] = 120,
+    json: JsonFlag = False,
+) -> None:
+    """Check every available backend against float64, each in its own process. Exits with 1 on any finding."""
+    target = resolve(None)
+    assert target.device is not None
+    statuses = attnhub.capabilities(target.device).backends
+    allowed = [name for name in statuses if any(name in entry.names for entry in parse(backend))]
+    names = [name for name in allowed if statuses[name].available]
+    if not names:
+        raise UnsupportedError(
+            "nothing to verify:" + "".join(f"\n  {name}: {statuses[name].reason}" for name in allowed)
+        )
+
+    workers = min(len(names), os.cpu_count() or 1, 8)
+    seconds = 0 if full else _SECONDS / -(-len(names) // workers)
+    with ThreadPoolExecutor(workers) as pool, progress_bar() as bar:
+        jobs = [pool.submit(verify_backend, name, target.device, seconds, timeout) for name in names]
+        for _ in bar.track(as_completed(jobs), total=len(jobs), description="backends"):
+            pass
+    verdicts = [job.result() for job in jobs]
+
+    machine = {
+        "gpu": str(target.gpu),
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+    } | versions()
+    machine |= {name: version for name in ("cuda", "hip") if (version := getattr(torch.version, name))}
+    if json:
+        backends = {
+            v.backend: {"version": statuses[v.backend].version, **v.model_dump(exclude={"backend"})} for v in verdicts
+        }
+        print_json({"format": 1, "machine": machine, "backends": backends})
+    else:
+        kinds = "passed", "refused", "not reached"
+        rows = [
+            [v.backend, statuses[v.backend].version or "-", *(str(v.counts.get(kind, 0)) for kind in kinds),
+             "FAULTY" if v.findings else "ok"]
+            for v in verdicts
+        ]  # fmt: skip
+        print_table("; ".join(map(" ".join, machine.items())), ["backend", "version", *kinds, "verdict"], rows)
+        for verdict in verdicts:
+            for finding in verdict.findings:
+                print(printable(f"- {verdict.backend}, case {finding.case}, {finding.kind}: {finding.detail}"))
+            if verdict.findings:
+                print(
+                    f"  To repeat: attnhub verify --backend {verdict.backend}. To avoid: ATTNHUB_BACKEND=-{verdict.backend}"
+                )
+    if any(verdict.findings for verdict in verdicts):
+        raise Exit(1)

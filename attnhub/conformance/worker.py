@@ -1,0 +1,58 @@
+"""One backend's share of `attnhub verify`, in a process of its own. It reports each case as a line of JSON."""
+
+import json
+import sys
+import time
+from dataclasses import replace
+
+import torch
+
+from attnhub._errors import UnsupportedError, summarize
+from attnhub.conformance.case import Case
+from attnhub.conformance.suite import cases_for
+from attnhub.conformance.verdict import Mismatch, check_case
+from attnhub.registry.records import registry
+from attnhub.routing.choice import exactly
+
+MARKER = "attnhub-verify:"  # kernels may print too
+
+# Most telling first, since a backend that compiles slowly may not get through them all.
+QUICK_CASES = (
+    "gqa", "plain", "packed-causal", "append", "sliding-window", "float16", "more-queries", "everything",
+    "cache-everything", "dim-128", "deterministic", "packed-uneven", "softcap", "causal-alibi", "sinks", "dropout",
+    "mask", "shared-bias", "lse-gradient", "pages-of-256", "decode-nan", "float32", "dim-256", "value-dim",
+    "low-scores", "sliced",
+)  # fmt: skip
+
+
+def outcome_of(case: Case, backend: str, device: torch.device) -> tuple[str, str]:
+    try:
+        check_case(case, exactly(backend), device)
+    except Mismatch as mismatch:
+        return "wrong", str(mismatch)
+    except UnsupportedError as refusal:
+        if refusal.__cause__ is not None:
+            return "failed", summarize(refusal.__cause__)
+        return outcome_of(replace(case, grad=False), backend, device) if case.grad else ("refused", "")
+    except Exception as error:
+        return "failed", summarize(error)
+    return "passed", ""
+
+
+def main(backend: str, device: str, seconds: str) -> None:
+    """With `seconds` 0 every case runs. Otherwise the quick ones do, until the time is up."""
+    cases, began, budget = cases_for(registry().records[backend]), time.monotonic(), float(seconds)
+    for name in QUICK_CASES if budget else cases:
+        if budget and time.monotonic() - began > budget:
+            _report(name, "not reached")
+        else:
+            _report(name, "started")
+            _report(name, *outcome_of(cases[name], backend, torch.device(device)))
+
+
+def _report(case: str, outcome: str, detail: str = "") -> None:
+    print(f"\n{MARKER}{json.dumps([case, outcome, detail])}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Hooks for other libraries. Their public names are exported from `attnhub`."""

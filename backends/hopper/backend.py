@@ -1,0 +1,38 @@
+"""`triton-hopper`."""
+
+import torch
+import triton
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+from torch import Tensor
+
+from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
+
+from ..support.layout import aligned, with_aligned_operands
+from ..support.packing import clear_gradient_tails, clear_result_tails
+from ..triton.launch import INTERPRETED
+from .backward import backward
+from .compat import TESTED
+from .forward import forward
+
+
+class Hopper(Backend):
+    processors: int
+
+    def probe(self, device: torch.device) -> Found:
+        if Version(triton.__version__).base_version not in SpecifierSet(TESTED):
+            raise RuntimeError(f"Gluon's API moves, and Triton {triton.__version__} is outside the tested {TESTED}")
+        if INTERPRETED:
+            raise RuntimeError("TRITON_INTERPRET=1 is set, and the interpreter cannot run Gluon")
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+        return Found(triton.__version__)
+
+    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
+        out, lse, _ = forward(problem, with_aligned_operands(tensors), self.processors)
+        return clear_result_tails(Forward(out, lse if problem.needs_lse else None), tensors.cu_seqlens_q)
+
+    def backward(
+        self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
+    ) -> Gradients:
+        gradients = backward(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse, self.processors)
+        return clear_gradient_tails(gradients, tensors)

@@ -1,0 +1,53 @@
+"""Everything that differs between Triton versions, and every private Triton name that these kernels use.
+
+Gluon is experimental, so the backend runs only on the versions in TESTED. CI compiles every kernel on the installed one.
+"""
+
+from typing import Any
+
+import torch
+from triton._C.libtriton import ir
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+TESTED = ">=3.6,<3.10"
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@builtin
+def _tma_add(desc: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+    """Triton 3.6 and 3.7 can compile a TMA reduction, but have no Python function for it."""
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coordinates, source.handle)
+
+
+tma_add = getattr(tma, "async_atomic_add", _tma_add)
+
+
+@builtin
+def view_as_block(buffer: Any, desc: Any, _semantic: Any = None) -> Any:
+    """The bytes of `buffer`, seen as one block of `desc`."""
+    reinterpret = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return reinterpret(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
+
+
+class Descriptor(TensorDescriptor):
+    """Skips the base class's checks, which take longer than a short kernel. The layout gate has made them."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(kernel: Any, variant: tuple[Any, ...], device: torch.device, programs: int, *arguments: Any) -> None:
+    """Launch without Triton's inspection of the arguments. `variant` must hold all that the kernel specialises on."""
+    key = (kernel.fn, device, variant)
+    if compiled := _compiled.get(key):
+        compiled[programs, 1, 1](*arguments)
+    else:
+        _compiled[key] = kernel[programs, 1, 1](*arguments, num_warps=4, enable_fp_fusion=True)

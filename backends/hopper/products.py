@@ -1,0 +1,104 @@
+"""Matrix products, their accumulators, and barriers between warpgroups. A warpgroup (4 warps) always owns 64 rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+# Triton numbers its own hardware barriers from 0: one per warp partition, and one more.
+FREE_BARRIER = gl.constexpr(8)
+
+
+@gluon.constexpr_function
+def acc_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def zero_acc(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64, COLUMNS], gl.float32, acc_layout(COLUMNS))
+
+
+@gluon.jit
+def start_product(a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor) -> gl.tensor:
+    """Start a @ b, both in shared memory."""
+    return warpgroup_mma(a, b, zero_acc(b.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def start_accumulate(a: gl.tensor, b: gl.shared_memory_descriptor, acc: gl.tensor) -> gl.tensor:
+    """Start acc += a @ b, with `a` in registers."""
+    a = gl.convert_layout(a, gl.DotOperandLayout(0, acc.type.layout, 2), assert_trivial=True)
+    return warpgroup_mma(a, b, acc, is_async=True)
+
+
+@gluon.jit
+def row_numbers(x: gl.tensor) -> gl.tensor:
+    return gl.arange(0, 64, gl.SliceLayout(1, x.type.layout))[:, None]
+
+
+@gluon.jit
+def column_parts(x: gl.tensor) -> tuple[gl.tensor, ...]:
+    """The column numbers of accumulator `x`, as a compile-time part plus one value per thread.
+
+    Arithmetic on the first part needs no register per column. On plain column numbers it spills.
+    """
+    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    return columns & ~6, columns & 6
+
+
+@gluon.jit
+def distances(x: gl.tensor, corner: gl.tensor) -> gl.tensor:
+    """abs(corner + row - column) for each element of accumulator `x`."""
+    fixed, per_thread = column_parts(x)
+    return gl.abs((corner + row_numbers(x) - per_thread).to(gl.float32) - fixed.to(gl.float32))
+
+
+@gluon.jit
+def between(x: gl.tensor, starts: gl.tensor, ends: gl.tensor, value: gl.tensor) -> gl.tensor:
+    """`x` where starts <= column < ends, and `value` elsewhere. A bound is one per row, or None."""
+    fixed, per_thread = column_parts(x)
+    if starts is not None:
+        x = gl.where(fixed >= starts - per_thread, x, value)
+    if ends is not None:
+        x = gl.where(fixed < ends - per_thread, x, value)
+    return x
+
+
+@gluon.constexpr_function
+def _pack_asm(dtype: gl.dtype) -> str:
+    return f"cvt.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2.f32 $0, $3, $2; mov.b32 $1, 0;"
+
+
+@gluon.jit
+def pack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round pairs of float32 into one int32 each. Every second result is a dummy that ptxas drops.
+
+    A 16-bit tensor carried round a loop is unpacked and repacked on every iteration; int32 is not.
+    """
+    return gl.inline_asm_elementwise(_pack_asm(dtype), "=r,=r,r,r", [x], gl.int32, is_pure=True, pack=2)
+
+
+@gluon.jit
+def unpack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [x], dtype.value, is_pure=True, pack=2)
+
+
+@gluon.jit
+def execute(INSTRUCTION: gl.constexpr) -> None:
+    """Run PTX that Gluon has no function for."""
+    gl.inline_asm_elementwise(INSTRUCTION + " mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _barrier_asm(operation: str, barrier: int) -> str:
+    return f"bar.{operation} {barrier}, 256;"
+
+
+@gluon.jit
+def pair_sync(BARRIER: gl.constexpr) -> None:
+    execute(_barrier_asm("sync", BARRIER))
+
+
+@gluon.jit
+def pair_arrive(BARRIER: gl.constexpr) -> None:
+    execute(_barrier_asm("arrive", BARRIER))

@@ -1,0 +1,114 @@
+"""The backward pass's float32 workspace, and the two small kernels that set it up and read dQ out of it.
+
+It is laid out by head, then by block of queries. Every sequence starts a block of its own, and has at least one.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.plugin import Forward, Problem, Tensors
+
+from ..triton.access import Rows, load_tile, lse_offset, rows_of, span_of, store_tile
+from ..triton.launch import ceil_div, launch
+from ..triton.scores import LOG2E
+
+
+class Workspace(NamedTuple):
+    statistics: Tensor  # every query's base-2 LSE, then every delta = sum(out * d_out) - d_lse
+    dq_sums: Tensor  # in the register order of the kernel that adds to them
+    blocks: int  # of each head
+    queries: int  # in a block
+    width: int
+
+
+@triton.jit
+def first_block_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
+    return batch * tl.cdiv(longest, QUERIES) if Offsets is None else tl.load(Offsets + batch) // QUERIES + batch
+
+
+@triton.jit
+def _locate(
+    Offsets: tl.tensor, longest: tl.tensor, heads: tl.tensor, blocks: tl.tensor, QUERIES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A program has 64 queries of one head: its span, head and first row, and its place in the workspace."""
+    pieces = tl.cdiv(longest, QUERIES) * (QUERIES // 64)
+    head, rest = tl.program_id(0) % heads, tl.program_id(0) // heads
+    batch, piece = rest // pieces, rest % pieces
+    first_block = tl.cast(head, tl.int64) * blocks + first_block_of(Offsets, batch, longest, QUERIES)
+    return span_of(Offsets, batch, longest), head, piece * 64, first_block * QUERIES + piece * 64
+
+
+@triton.jit(do_not_specialize=["lse_stride", "longest", "heads", "blocks"])
+def prepare_kernel(
+    Out: Rows, DOut: Rows, Lse: tl.tensor, DLse: tl.tensor, Sinks: tl.tensor, DSinks: tl.tensor, Statistics: tl.tensor,
+    Sums: tl.tensor, Offsets: tl.tensor, lse_stride: tl.tensor, longest: tl.tensor, heads: tl.tensor, blocks: tl.tensor,
+    QUERIES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    span, head, row, at = _locate(Offsets, longest, heads, blocks, QUERIES)
+    if row // QUERIES * QUERIES >= tl.maximum(span.length, 1):
+        return
+    out, d_out = load_tile(Out, span, head, row, 64, WIDTH), load_tile(DOut, span, head, row, 64, WIDTH)
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    rows = tl.arange(0, 64)
+    lse_at = lse_offset(Offsets, span, head, heads, lse_stride) + row + rows
+    lse = tl.load(Lse + lse_at, mask=rows < span.length - row, other=float("-inf"))
+    is_empty = lse == float("-inf")
+    if DLse is not None:
+        delta -= tl.load(DLse + lse_at, mask=~is_empty, other=0.0)
+    if DSinks is not None:
+        tl.store(
+            DSinks + tl.program_id(0), -tl.sum(tl.where(is_empty, 0.0, tl.exp(tl.load(Sinks + head) - lse) * delta))
+        )
+    tl.store(Statistics + at + rows, tl.where(is_empty, float("inf"), lse * LOG2E))  # +inf makes a row's weights 0
+    tl.store(Statistics + tl.cast(heads, tl.int64) * blocks * QUERIES + at + rows, delta)
+    tl.store(Sums + at * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
+
+
+@triton.jit(do_not_specialize=["longest", "heads", "blocks"])
+def finish_kernel(
+    Sums: tl.tensor, DQ: Rows, Offsets: tl.tensor, scale: tl.tensor, longest: tl.tensor, heads: tl.tensor,
+    blocks: tl.tensor, QUERIES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    span, head, row, at = _locate(Offsets, longest, heads, blocks, QUERIES)
+    if row >= span.length:
+        return
+    dq = (tl.load(Sums + at * WIDTH + tl.arange(0, 64 * WIDTH)) * scale).to(DQ.pointer.dtype.element_ty)
+    store_tile(DQ, span, head, row, dq.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH))
+
+
+def _programs(problem: Problem, queries: int) -> int:
+    return problem.batch * ceil_div(problem.seq_q, queries) * queries // 64 * problem.heads
+
+
+def prepare(
+    problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None, queries: int, width: int
+) -> tuple[Workspace, Any]:
+    """The workspace, and the gradient of the sinks."""
+    assert saved.lse is not None
+    is_dense, programs = problem.call == "dense", _programs(problem, queries)
+    blocks = (
+        problem.batch * ceil_div(problem.seq_q, queries) if is_dense else problem.tokens_q // queries + problem.batch
+    )
+    rows = problem.heads * blocks * queries
+    statistics, sums = saved.lse.new_empty(2 * rows), saved.lse.new_empty((rows * width // 32, 32))
+    sink_parts = saved.lse.new_zeros(programs) if problem.sinks_grad else None
+    launch(
+        prepare_kernel, (programs,), rows_of(saved.out), rows_of(d_out), saved.lse, d_lse,
+        tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums, tensors.cu_seqlens_q,
+        saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, num_warps=8,
+    )  # fmt: skip
+    d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, problem.heads), 0)
+    return Workspace(statistics, sums, blocks, queries, width), d_sinks
+
+
+def finish(problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:
+    dq = tensors.q.new_empty(tensors.q.shape)
+    launch(
+        finish_kernel, (_programs(problem, workspace.queries),), workspace.dq_sums, rows_of(dq), tensors.cu_seqlens_q,
+        problem.scale, problem.seq_q, problem.heads, workspace.blocks, workspace.queries, workspace.width, num_warps=8,
+    )  # fmt: skip
+    return dq

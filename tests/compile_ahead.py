@@ -1,0 +1,161 @@
+"""Compile kernels for GPUs that are not present, by running the real host code on meta tensors.
+
+A stub driver names the target and every launch becomes a compile, so Triton derives the signature that a launch would.
+This needs a process without TRITON_INTERPRET. To print what some calls build:
+
+    python -m tests.compile_ahead triton-cuda sm_89 bare-bfloat16-128 featured-float32-64
+"""
+
+import contextlib
+import json
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnhub._inspection import checked_call
+from attnhub.conformance.case import Case, Inputs
+
+_BARE = Case(queries=(1024,), heads=4, kv_heads=2, causal=True, return_lse=False)
+_BANDED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
+_STEP = Case("cache", (1,), (1024,), heads=8, kv_heads=2, causal=True)
+_CHUNK = replace(_STEP, window=(600, 0), softcap=30.0, alibi="h", sinks=True, page_size=16, cache_starts=True)
+
+VARIANTS = {
+    "bare": [_BARE, _STEP],
+    "featured": [
+        replace(_BANDED, key_range=True, dropout_p=0.1, bias="hqk", bias_dtype=torch.float32, mask="qk"),
+        replace(_CHUNK, append=True, rotary="halves"),
+    ],
+    "prefill": [replace(_CHUNK, queries=(200,), packed_queries=True)],
+    "plain": [replace(_BARE, causal=False)],
+    "causal": [_BARE],
+    "short": [replace(_BARE, queries=(200,))],
+    "dropout": [replace(_BARE, dropout_p=0.1)],
+    "banded": [replace(_BANDED, key_range=True)],
+    "packed": [replace(_BANDED, call="packed", deterministic=True)],
+    "deterministic": [replace(_BARE, deterministic=True)],
+}
+
+
+class StubDriver:
+    def __init__(self, architecture):
+        if architecture.startswith("sm_"):
+            self.target = GPUTarget("cuda", int(architecture[3:]), 32)
+        else:
+            self.target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.target  # only a cache key
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextlib.contextmanager
+def compiling_for(architecture):
+    """Yields a list that receives the compiled kernel of each launch in the block."""
+    built, run = [], triton.JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        built.append(run(self, *arguments, warmup=True, **options))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", StubDriver(architecture)),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("attnhub.backends.support.packing.triton_works", lambda device: True),
+    ):
+        yield built
+
+
+def make_backend(name, architecture):
+    if name == "triton-hopper":
+        from attnhub.backends.hopper.backend import Hopper
+
+        backend = Hopper()
+        backend.processors = 132
+    else:
+        from attnhub.backends.triton.backend import TritonCuda
+
+        backend = TritonCuda()
+        backend.aim_at(architecture, processors=100)
+    return backend
+
+
+def launch_call(backend, q, k, v, keywords, backward=True):
+    problem, tensors, _ = checked_call(q, k, v, keywords)
+    if problem.call == "cache":
+        backend.cache(problem, tensors)
+        return
+    if problem.dropout_p:
+        tensors = tensors._replace(seed=q.new_empty(2, dtype=torch.int32))
+    saved = backend.forward(problem, tensors)
+    if backward:
+        backend.backward(problem, tensors, saved, saved.out, saved.lse if problem.lse_grad else None)
+
+
+def launch_case(backend, case, backward=True):
+    inputs = Inputs(case, torch.device("meta"))
+    for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"):
+        if x is not None and case.call != "cache":
+            x.requires_grad_()
+    launch_call(backend, inputs.q, inputs.k, inputs.v, inputs.keywords, backward)
+
+
+def resources(kernel):
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        spill = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code)
+    else:
+        code = kernel.asm["ptx"]
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        spill = re.search(r"STACK:(\d+)", usage)
+    matrix = re.search(r"v_mfma|v_wmma|tcgen05\.mma|wgmma\.mma_async|mma\.sync", code)
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "spill": int(spill[1]),
+        "matrix": matrix and matrix[0],
+    }
+
+
+def is_serialised(kernel):
+    """Whether ptxas had to serialise Hopper's asynchronous products, which only its log says."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "k.ptx").write_text(kernel.asm["ptx"])
+        command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "k.ptx"]
+        return "serialized" in subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
+
+
+def main(name, architecture, *calls):
+    backend = make_backend(name, architecture)
+    for call in calls:
+        variant, dtype, dim, *dim_v = call.split("-")
+        sizes = {"dtype": getattr(torch, dtype), "dim": int(dim), "dim_v": int(dim_v[0]) if dim_v else None}
+        with compiling_for(architecture) as built:
+            for case in VARIANTS[variant]:
+                launch_case(backend, replace(case, **sizes), backward=name != "triton-hopper" or int(dim) <= 128)
+        for kernel in built:
+            row = {"call": call} | resources(kernel)
+            if name == "triton-hopper" and row["matrix"]:
+                row["serialised"] = is_serialised(kernel)
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
