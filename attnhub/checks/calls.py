@@ -104,7 +104,7 @@ def cache_call(
             )
     if rotary_cos is not None or rotary_sin is not None:
         rotary_cos, rotary_sin = _rotary_tables(rotary_cos, rotary_sin, q, k_new)
-        capacity = torch.sym_min(capacity, rotary_cos.shape[0])
+        capacity = min(capacity, rotary_cos.shape[0])
     if max_seqlen_q is not None:
         max_seqlen_q = scalars.length_bound("max_seqlen_q", max_seqlen_q)
         if cu_seqlens_q is None and max_seqlen_q < q.shape[1]:
@@ -120,7 +120,7 @@ def cache_call(
             raise ValueError(overflow_message(length, new, capacity))
         if length >= 0 and max_seqlen_k is not None and length + new > max_seqlen_k:
             raise ValueError(f"max_seqlen_k is {max_seqlen_k}, but a sequence has {length + new} keys")
-        cache_lengths = torch.full((batch,), torch.sym_max(length, -1), dtype=torch.int32, device=device)
+        cache_lengths = torch.full((batch,), max(length, -1), dtype=torch.int32, device=device)
 
     tensors = CacheTensors(
         q, k_cache, v_cache, cache_lengths,

@@ -1,12 +1,11 @@
 """The selector as calls see it: one cache lookup, and a memory of the kernels that failed."""
 
 import functools
-import warnings
 from typing import TYPE_CHECKING
 
 import torch
 
-from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize
+from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
 from attnhub._problem import Problem
 from attnhub.routing.decision import Decision, list_reasons
 
@@ -53,7 +52,7 @@ def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
     select.cache_clear()
     if is_news:
         message = f"{name} {failures[name, pass_]}; {getattr(replacement, pass_)} runs this {pass_} pass instead"
-        warnings.warn(message, BackendFailureWarning, stacklevel=2)
+        warn(message, BackendFailureWarning)
     return replacement
 
 
@@ -62,7 +61,7 @@ def warn_of_slow_path(decision: Decision) -> None:
     if _kind_of(problem) not in _warned_of_slow_path:
         _warned_of_slow_path.add(_kind_of(problem))
         message = f"no fused kernel serves this call ({problem}), so it runs in plain PyTorch:\n"
-        warnings.warn(message + list_reasons(decision.rejected), SlowPathWarning, stacklevel=2)
+        warn(message + list_reasons(decision.rejected), SlowPathWarning)
 
 
 def _kind_of(problem: Problem) -> Problem:

@@ -19,9 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
 from ..triton.band import NOWHERE, live_keys
-from ..triton.launch import ceil_div
+from ..triton.launch import ceil_div, launch
 from ..triton.scores import LOG2E
-from .compat import Descriptor, launch, tma_add, tma_load, view_as_block
+from .compat import Descriptor, tma_add, tma_load, view_as_block
 from .descriptors import Place, describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
 from .products import (
@@ -53,12 +53,15 @@ from .rings import (
     write_block,
 )
 from .schedule import Schedule, count_tiles, draw_tile, locate_tile, new_mailbox, plan_tiles, receive_tile
-from .workspace import finish, first_block_of, prepare
+from .workspace import finish, first_block_of, prepare, sum_copies
 
 KEYS = gl.constexpr(128)
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 # Tiles of one head must start a few microseconds apart, or each would wait for the one before it.
 ORDERED_BAND = gl.constexpr(4)
 
+_L2_SHARE = 16 * 2**20
+XM, XW = 0, 2
 _STATISTICS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 _SUMS_LAYOUT = gl.NVMMASharedLayout(128, 32)
 
@@ -76,7 +79,7 @@ class Shared(NamedTuple):
 
 class Work(NamedTuple):
     batch: Any
-    kv_head: Any
+    kv_head: Any  # counting each copy of a key head, see `_heads_per_tile`
     queries: Any
     keys: Any
     key: Any
@@ -135,7 +138,8 @@ def _next_visit(
 @gluon.jit
 def _producer(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, blocks: gl.tensor, sh: Shared,
+    d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, blocks: gl.tensor, copies: gl.tensor,
+    sh: Shared,
     schedule: Schedule, F: Features, ORDERED: gl.constexpr,
 ) -> None:  # fmt: skip
     QUERIES: gl.constexpr = q_desc.block_shape[2]
@@ -151,8 +155,8 @@ def _producer(
             tma_load(statistics_desc, [at], sh.q.full.index(slot), sh.lse.index(slot))
             tma_load(statistics_desc, [at + statistics_desc.shape[0] // 2], sh.q.full.index(slot), sh.delta.index(slot))
             if visit == 0:  # after Q, whose slot is free sooner
-                fill(sh.k, turn, k_desc, work.keys, work.kv_head, work.key)
-                fill(sh.v, turn, v_desc, work.keys, work.kv_head, work.key)
+                fill(sh.k, turn, k_desc, work.keys, work.kv_head // copies, work.key)
+                fill(sh.v, turn, v_desc, work.keys, work.kv_head // copies, work.key)
             fill(sh.d_out, step, d_out_desc, work.queries, head, block * QUERIES)
             head, block = _next_visit(head, block, work, F, ORDERED)
             step += 1
@@ -304,12 +308,13 @@ def _consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALISED, "q_blocks"])
+@gluon.jit(do_not_specialize=[*UNSPECIALISED, "q_blocks", "copies"])
 def backward_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, dk_desc: tma.tensor_descriptor,
     dv_desc: tma.tensor_descriptor, sums_desc: tma.tensor_descriptor, Turns: gl.tensor, q_blocks: gl.tensor,
-    scale: gl.tensor, plan: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor,
+    copies: gl.tensor, scale: gl.tensor,
+    plan: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor,
     offsets_q: gl.tensor, offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor,
     unit: gl.tensor, left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
     slopes: gl.tensor, slopes_stride: gl.tensor,
@@ -333,18 +338,33 @@ def backward_kernel(
     fence_async_shared()
     if ORDERED:
         gl.warp_specialize([
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, gl.constexpr(0), ORDERED)),
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, gl.constexpr(1), ORDERED)),
-            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, sh, schedule, F, ORDERED)),
-            (_dq_writer, (sums_desc, Turns, q_blocks, staging0, sh, schedule, F, gl.constexpr(0))),
-            (_dq_writer, (sums_desc, Turns, q_blocks, staging1, sh, schedule, F, gl.constexpr(1))),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, FIRST, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, SECOND, ORDERED)),
+            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F, ORDERED)),
+            (_dq_writer, (sums_desc, Turns, q_blocks, staging0, sh, schedule, F, FIRST)),
+            (_dq_writer, (sums_desc, Turns, q_blocks, staging1, sh, schedule, F, SECOND)),
         ], [4, 1, 1, 1], [240, 24, 24, 24])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, gl.constexpr(0), ORDERED)),
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, gl.constexpr(1), ORDERED)),
-            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, sh, schedule, F, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, FIRST, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, SECOND, ORDERED)),
+            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F, ORDERED)),
         ], [4, 1], [240, 24])  # fmt: skip
+
+
+def _heads_per_tile(problem: Problem, width: int, processors: int) -> int:
+    """How many query heads of a group one tile visits. If not all, each part gets its own dK and dV, summed afterwards.
+
+    That costs a pass over memory. It pays when Q, dO and dQ of the whole group overflow L2, or tiles are too few.
+    """
+    group, tiles = problem.heads // problem.kv_heads, ceil_div(problem.tokens_k, KEYS.value) * problem.heads
+    queries = problem.seq_q if problem.left is None else min(problem.seq_q, problem.left + processors * KEYS.value // 8)
+    if XM:
+        return XM if group % XM == 0 else group
+    for members in range(group, 1, -1):
+        if group % members == 0 and members * queries * width * 8 <= _L2_SHARE and tiles >= 2 * processors * members:
+            return members
+    return 1
 
 
 def backward(
@@ -356,17 +376,21 @@ def backward(
     workspace, d_sinks = prepare(problem, tensors, saved, d_out, d_lse, queries, width)
     statistics, sums = workspace.statistics, workspace.dq_sums
     turns = q.new_zeros(2 * problem.heads * workspace.blocks, dtype=torch.int32) if problem.deterministic else None
-    features, (plan, blocks) = features_of(problem, tensors), plan_tiles(k, tensors.cu_seqlens_k, KEYS.value)
-    dk, dv, seq_q, seq_k = k.new_empty(k.shape), v.new_empty(v.shape), problem.seq_q, problem.seq_k
+    members, keys, seq_q, seq_k = _heads_per_tile(problem, width, processors), KEYS.value, problem.seq_q, problem.seq_k
+    heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
+    plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, keys)
+    dk, dv = (x.new_empty((*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
     launch(
-        backward_kernel, (problem.dtype, width, unused(features), problem.deterministic), q.device,
-        min(processors, blocks * problem.kv_heads),
-        describe(q, seq_q, queries, width), describe(k, seq_k, KEYS.value, width), describe(v, seq_k, KEYS.value, width),
+        backward_kernel, (min(processors, blocks * heads),),
+        describe(q, seq_q, queries, width), describe(k, seq_k, keys, width), describe(v, seq_k, keys, width),
         describe(d_out, seq_q, queries, width),
         Descriptor(statistics, statistics.shape, [1], [queries], _STATISTICS_LAYOUT),
         describe(dk, seq_k, 64, width), describe(dv, seq_k, 64, width),
-        Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks, problem.scale,
-        plan, problem.batch, problem.kv_heads, ceil_div(seq_k, KEYS.value),
-        1 if problem.right is None else 2 * processors, *features,
+        Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
+        heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(seq_k, keys),
+        1 if problem.right is None else XW * processors, *features,
+        variant=(q.device, problem.dtype, width, unused(features), problem.deterministic),
     )  # fmt: skip
+    if heads > problem.kv_heads:
+        dk, dv = (sum_copies(x, problem.kv_heads) for x in (dk, dv))
     return Gradients(finish(problem, tensors, workspace), dk, dv, sinks=d_sinks)

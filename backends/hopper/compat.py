@@ -1,11 +1,10 @@
 """Everything that differs between Triton versions, and every private Triton name that these kernels use.
 
-Gluon is experimental, so the backend runs only on the versions in TESTED. CI compiles every kernel on the installed one.
+Gluon is experimental, so the backend runs only on the versions in TESTED.
 """
 
 from typing import Any
 
-import torch
 from triton._C.libtriton import ir
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -39,15 +38,3 @@ class Descriptor(TensorDescriptor):
 
     def __post_init__(self) -> None:
         pass
-
-
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
-def launch(kernel: Any, variant: tuple[Any, ...], device: torch.device, programs: int, *arguments: Any) -> None:
-    """Launch without Triton's inspection of the arguments. `variant` must hold all that the kernel specialises on."""
-    key = (kernel.fn, device, variant)
-    if compiled := _compiled.get(key):
-        compiled[programs, 1, 1](*arguments)
-    else:
-        _compiled[key] = kernel[programs, 1, 1](*arguments, num_warps=4, enable_fp_fusion=True)

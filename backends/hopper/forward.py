@@ -13,9 +13,8 @@ from attnhub.plugin import Forward, Problem, Tensors
 
 from ..triton.band import live_keys
 from ..triton.forward import new_results
-from ..triton.launch import ceil_div
+from ..triton.launch import ceil_div, launch, padded
 from ..triton.softmax import LOWEST, exponentiate, softmax_end
-from .compat import launch
 from .descriptors import describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
 from .products import (
@@ -272,16 +271,8 @@ class Shape(NamedTuple):
 
 
 def shape_for(problem: Problem) -> Shape:
-    value_width = 64 if problem.dim_v <= 64 else 128 if problem.dim_v <= 128 else 256
-    chunks, width = (
-        (1, 64)
-        if problem.dim <= 64
-        else (1, 128)
-        if problem.dim <= 128
-        else (3, 64)
-        if problem.dim <= 192
-        else (1, 256)
-    )
+    value_width = max(64, padded(problem.dim_v))
+    chunks, width = (3, 64) if 128 < problem.dim <= 192 else (1, max(64, padded(problem.dim)))
     keys = 64 if 256 in (width, value_width) else 128
     # A narrow head is bound by its softmax, which a third consumer hides. It pays only where rows and bands are long.
     reach = problem.seq_k if problem.left is None else min(problem.left, problem.seq_k)
@@ -294,12 +285,12 @@ def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
     shape, features, (out, lse) = shape_for(problem), features_of(problem, tensors), new_results(problem, q)
     plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, 64 * shape.consumers)
     launch(
-        forward_kernel, (problem.dtype, shape, unused(features), problem.sinks), q.device,
-        min(processors, blocks * problem.heads),
+        forward_kernel, (min(processors, blocks * problem.heads),),
         describe(q, problem.seq_q, 64, shape.chunk_width), describe(k, problem.seq_k, shape.keys, shape.chunk_width),
-        describe(v, problem.seq_k, shape.keys, shape.value_width), describe(out, problem.seq_q, 64, shape.staging_width),
-        lse, lse.shape[-1], tensors.sinks, plan, problem.batch, problem.heads,
-        ceil_div(problem.seq_q, 64 * shape.consumers), 1 if problem.right is None else 3 * processors, *features,
-        shape.consumers, shape.chunks,
+        describe(v, problem.seq_k, shape.keys, shape.value_width),
+        describe(out, problem.seq_q, 64, shape.staging_width), lse, lse.shape[-1], tensors.sinks, plan, problem.batch,
+        problem.heads, ceil_div(problem.seq_q, 64 * shape.consumers), 1 if problem.right is None else 3 * processors,
+        *features, shape.consumers, shape.chunks,
+        variant=(q.device, problem.dtype, shape, unused(features), problem.sinks),
     )  # fmt: skip
     return Forward(out, lse)

@@ -1,4 +1,4 @@
-"""The backward pass's float32 workspace, and the two small kernels that set it up and read dQ out of it.
+"""The backward pass's float32 workspace, and the small kernels that set it up and read the gradients out.
 
 It is laid out by head, then by block of queries. Every sequence starts a block of its own, and has at least one.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from attnhub.plugin import Forward, Problem, Tensors
 
 from ..triton.access import Rows, load_tile, lse_offset, rows_of, span_of, store_tile
-from ..triton.launch import ceil_div, launch
+from ..triton.launch import ceil_div, launch, padded, variant_of
 from ..triton.scores import LOG2E
 
 
@@ -100,6 +100,7 @@ def prepare(
         prepare_kernel, (programs,), rows_of(saved.out), rows_of(d_out), saved.lse, d_lse,
         tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums, tensors.cu_seqlens_q,
         saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, num_warps=8,
+        variant=variant_of(problem, saved.out, d_out, saved.lse, d_lse, tensors.sinks, tensors.cu_seqlens_q),
     )  # fmt: skip
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, problem.heads), 0)
     return Workspace(statistics, sums, blocks, queries, width), d_sinks
@@ -110,5 +111,27 @@ def finish(problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:
     launch(
         finish_kernel, (_programs(problem, workspace.queries),), workspace.dq_sums, rows_of(dq), tensors.cu_seqlens_q,
         problem.scale, problem.seq_q, problem.heads, workspace.blocks, workspace.queries, workspace.width, num_warps=8,
+        variant=variant_of(problem, dq, tensors.cu_seqlens_q),
     )  # fmt: skip
     return dq
+
+
+@triton.jit(do_not_specialize=["rows", "copies"])
+def sum_copies_kernel(
+    Parts: tl.tensor, Total: tl.tensor, rows: tl.tensor, copies: tl.tensor, DIM: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    exists, total = (row < rows) & (column < DIM), tl.zeros([ROWS, WIDTH], tl.float32)
+    for copy in range(copies):
+        total += tl.load(Parts + (row * copies + copy) * DIM + column, mask=exists).to(tl.float32)
+    tl.store(Total + row * DIM + column, total.to(Total.dtype.element_ty), mask=exists)
+
+
+def sum_copies(parts: Tensor, heads: int) -> Tensor:
+    """Sum neighbouring heads of a contiguous (..., heads * copies, dim)."""
+    *outer, all_heads, dim = parts.shape
+    total = parts.new_empty((*outer, heads, dim))
+    rows = total.numel() // dim
+    launch(sum_copies_kernel, (ceil_div(rows, 32),), parts, total, rows, all_heads // heads, dim, 32, padded(dim))
+    return total

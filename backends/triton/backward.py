@@ -19,7 +19,7 @@ from .gradient_steps import (
     statistics_rows,
     through_softcap,
 )
-from .launch import ceil_div, launch, padded
+from .launch import ceil_div, launch, padded, variant_of
 from .scores import Features, features_of, head_of, modify
 from .softmax import exponent_offset, weights_from
 from .tiles import Family, Tile
@@ -123,14 +123,15 @@ def backward(
         problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads,
     )  # fmt: skip
     dims = padded(problem.dim), padded(problem.dim_v)
+    variant = variant_of(problem, *tensors, *saved[:2], d_out, d_lse, also=(tiles.dq, features.precision.value))
 
     tile, blocks = tiles.dq, ceil_div(problem.seq_q, tiles.dq.queries)
     sink_parts = (
         q.new_zeros((problem.batch, problem.heads, blocks), dtype=torch.float32) if problem.sinks_grad else None
     )
     launch(
-        dq_kernel, (blocks * problem.batch * problem.heads,), *shared, rows_of(saved.out), rows_of(dq), saved.lse, d_lse,
-        sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, tile=tile,
+        dq_kernel, (blocks * problem.batch * problem.heads,), *shared, rows_of(saved.out), rows_of(dq), saved.lse,
+        d_lse, sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, tile=tile, variant=variant,
     )  # fmt: skip
     launches: list[tuple[Tile, Rows | None, Rows | None]] = [(tiles.dkv, rows_of(dk), rows_of(dv))]
     if tiles.dv:
@@ -139,6 +140,7 @@ def backward(
         launch(
             dkv_kernel, (ceil_div(problem.seq_k, tile.keys) * problem.batch * problem.kv_heads,), *shared, *results,
             *dims, tile.queries, tile.keys, tile=tile,
+            variant=variant and (variant, tile, *(x is None for x in results)),
         )  # fmt: skip
     d_bias = bias_gradient(problem, operands, features, tiles.bias) if problem.bias_grad else None
     return Gradients(dq, dk, dv, d_bias, None if sink_parts is None else sink_parts.sum((0, 2)))

@@ -14,14 +14,13 @@ from attnhub.plugin import CacheTensors, Forward, Problem, Tensors
 from .access import Rows, Span, head_pointer, lse_offset, rows_of, span_of
 from .band import hide_keys, keys_in_reach
 from .forward import new_results
-from .launch import INTERPRETED, ceil_div, launch, padded
+from .launch import ceil_div, launch, padded
 from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
 from .scores import Features, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family, Tile
 
 _MAX_SPLITS = 128
-XX = 0
 
 
 @triton.jit
@@ -43,20 +42,11 @@ def decode_kernel(
     Q: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, F: Features, Out: Rows,
     Lse: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor, longest_q: tl.tensor, new: tl.tensor, capacity: tl.tensor,
     table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, least: tl.tensor, lse_stride: tl.tensor,
-    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
-    X: tl.constexpr,
+    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
-    if X & 1:
-        split, rest = (
-            rest // (tl.num_programs(0) // kv_heads // splits),
-            rest % (tl.num_programs(0) // kv_heads // splits),
-        )
-    else:
-        split, rest = rest % splits, rest // splits
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
+    split, rest = rest % splits, rest // splits
     r0, batch = (blocks - 1 - rest % blocks) * BQ, rest // blocks
     queries = span_of(Offsets, batch, longest_q)
     if r0 >= queries.length * GROUP:
@@ -106,13 +96,11 @@ def decode_kernel(
 @triton.jit(do_not_specialize=["heads", "splits", "lse_stride"])
 def merge_kernel(
     PartOut: tl.tensor, PartLse: tl.tensor, Out: Rows, Lse: tl.tensor, heads: tl.tensor, splits: tl.tensor,
-    lse_stride: tl.tensor, SPLITS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+    lse_stride: tl.tensor, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program merges some columns of one row. Rows are numbered as in the LSE."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     parts, exists = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
     lses = tl.load(PartLse + parts, mask=exists, other=float("-inf"))
     inside = exists[:, None] & (columns < Out.width)[None, :]
     outs = tl.load(PartOut + parts[:, None] * Out.width + columns[None, :], mask=inside, other=0.0)
@@ -149,7 +137,6 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
     columns = min(family.tiles_for(problem).columns, padded(problem.dim_v))
     out, lse = new_results(problem, q)
     part_out = part_lse = None
-    overlap = splits > 1 and family.dependent_launch and not INTERPRETED
     if splits > 1:
         part_out, part_lse = lse.new_empty((lse.numel(), splits, problem.dim_v)), lse.new_empty((lse.numel(), splits))
     modifiers = Tensors(q, q, q, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes, key_start=tensors.cache_starts)
@@ -162,13 +149,12 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
         rows_of(q), cache_of(tensors.k_cache), cache_of(tensors.v_cache), pages, tensors.cache_lengths,
         tensors.cu_seqlens_q, features_of(problem, modifiers, family), out_rows, lse, part_out, part_lse,
         problem.seq_q, new, cache_capacity(tensors), table_stride, problem.kv_heads, splits, least, lse.shape[-1],
-        group, padded(problem.dim), columns, tile.queries, tile.keys, overlap, XX, tile=tile,
+        group, padded(problem.dim), columns, tile.queries, tile.keys, tile=tile,
     )  # fmt: skip
     if splits > 1:
         most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (_MAX_SPLITS, 32)
         launch(
             merge_kernel, (lse.numel(), ceil_div(problem.dim_v, width)),
-            part_out, part_lse, out_rows, lse, problem.heads, splits, lse.shape[-1], most, width, overlap,
-            **({"launch_pdl": True} if overlap else {}),
+            part_out, part_lse, out_rows, lse, problem.heads, splits, lse.shape[-1], most, width,
         )  # fmt: skip
     return Forward(out, lse)

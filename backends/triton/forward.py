@@ -8,7 +8,7 @@ from attnhub.plugin import Forward, Problem, Tensors
 
 from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
 from .band import hide_keys, keys_in_reach
-from .launch import ceil_div, launch, padded
+from .launch import ceil_div, launch, padded, variant_of
 from .scores import Features, drop, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family
@@ -59,12 +59,13 @@ def forward(problem: Problem, tensors: Tensors, family: Family) -> Forward:
     tiles = family.tiles_for(problem)
     tile, columns = tiles.forward, min(tiles.columns, padded(problem.dim_v))
     out, lse = new_results(problem, tensors.q)
-    parts = ceil_div(problem.dim_v, columns)
+    parts, features = ceil_div(problem.dim_v, columns), features_of(problem, tensors, family)
     launch(
         forward_kernel, (ceil_div(problem.seq_q, tile.queries) * problem.batch * problem.heads, parts),
         rows_of(tensors.q), rows_of(tensors.k), rows_of(tensors.v), rows_of(out), lse,
-        tensors.cu_seqlens_q, tensors.cu_seqlens_k, features_of(problem, tensors, family),
+        tensors.cu_seqlens_q, tensors.cu_seqlens_k, features,
         problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads, lse.shape[-1],
         padded(problem.dim), columns, tile.queries, tile.keys, parts > 1, tile=tile,
+        variant=variant_of(problem, *tensors, also=(tile, columns, features.precision.value)),
     )  # fmt: skip
     return Forward(out, lse)

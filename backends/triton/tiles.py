@@ -48,7 +48,6 @@ class Family(Data):
     float32: Literal["ieee", "bf16x6"]  # how to multiply float32 at float32 accuracy
     tf32: bool = False
     fast_tanh: bool = False
-    dependent_launch: bool = False  # a kernel may start before the one ahead of it has ended
     tiles: tuple[Tiles, ...]
 
     def tiles_for(self, problem: Problem) -> Tiles:

@@ -1,0 +1,192 @@
+"""What only a GPU shows: CUDA graphs, streams, waits for the host, recompiles, and other GPUs' tiles."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnhub
+from attnhub._inspection import function_for
+from attnhub.conformance.case import Case, Inputs
+from attnhub.conformance.oracle import reference
+from attnhub.conformance.suite import CASES
+from attnhub.conformance.verdict import check_case
+from attnhub.registry.probing import installed
+from attnhub.registry.targets import target_of
+from tests.helpers import BACKENDS, DEVICE, backends_with, ints, qkv
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
+
+OURS = [name for name in BACKENDS if name.startswith("triton")]
+PORTABLE = [name for name in OURS if name != "triton-hopper"]
+HALF = {"dtype": torch.bfloat16, "device": DEVICE}
+
+
+def train_step(q, k, v, d_out, **keywords):
+    out = function_for(keywords)(q, k, v, **keywords)
+    return out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)
+
+
+def captured(step):
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    return graph, results
+
+
+@pytest.mark.parametrize("backend", backends_with("append", "rotary", call="cache"))
+@pytest.mark.parametrize("page_size", [None, 256])
+def test_decoding_replays_in_a_graph_while_the_lengths_change(backend, page_size):
+    if page_size and backend not in backends_with("paged", call="cache"):
+        pytest.skip("no paged cache")
+    case = replace(CASES["rotary"], queries=(1,) * 4, keys=(1200,) * 4, page_size=page_size)
+    inputs = Inputs(case, DEVICE)
+    q, k, v, keywords = inputs.q, inputs.k, inputs.v, inputs.keywords | {"return_lse": False}
+    graph, out = captured(lambda: attnhub.kvcache_attention(q, k, v, **keywords, backend=backend))
+    for lengths in (1200, 3, 700, 0), (-1, 1100, 256, 255), (17, -1, -1, 1023):
+        keywords["cache_lengths"].copy_(ints(*lengths))
+        for x in q, keywords["k_new"], keywords["v_new"]:
+            x.normal_()
+        as_double = {name: keywords[name].double() for name in ("k_new", "v_new")}
+        expected, _ = reference(q.double(), k.double(), v.double(), **keywords | as_double)
+        graph.replay()
+        torch.testing.assert_close(out.double(), expected, atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("backend", backends_with("causal", backward=True))
+def test_training_replays_in_a_graph(backend):
+    q, k, v = qkv(2, 300, 2, 64, grad=True, **HALF)
+    d_out = torch.randn_like(q)
+    graph, results = captured(lambda: train_step(q, k, v, d_out, causal=True, backend=backend))
+    for _ in range(2):
+        for x in q, k, v, d_out:
+            x.detach().normal_()
+        graph.replay()
+        expected = train_step(q, k, v, d_out, causal=True, backend=backend)
+        torch.testing.assert_close(results, expected, atol=1e-3, rtol=2**-7)  # dq may be summed in another order
+
+
+@pytest.mark.parametrize("backend", backends_with("dropout", backward=True))
+def test_each_replay_draws_a_fresh_dropout_mask_that_its_backward_shares(backend):
+    q, k, _ = qkv(1, 64, 2, 64, grad=True, **HALF)
+    v = torch.eye(64, **HALF)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
+    graph, (out, _, _, dv) = captured(lambda: train_step(q, k, v, v.detach(), dropout_p=0.25, backend=backend))
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        masks.append(out != 0)
+        assert torch.equal(dv.transpose(1, 3) != 0, masks[-1])  # with one-hot v and d_out, both are the weights
+    assert 0.3 < (masks[0] != masks[1]).float().mean() < 0.45
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["gqa", "packed-causal", "rotary", "mixed-prefill", "mask", "dropout"])
+def test_no_call_waits_for_the_gpu(name, backend):
+    inputs = Inputs(CASES[name], DEVICE)
+    operands, keywords = (inputs.q, inputs.k, inputs.v), inputs.keywords | {"return_lse": False, "backend": backend}
+
+    def step():
+        if "cache_lengths" in keywords:
+            return [attnhub.kvcache_attention(*operands, **keywords)]
+        return train_step(*(x.detach().requires_grad_() for x in operands), torch.ones_like(inputs.q), **keywords)
+
+    try:
+        step()
+    except attnhub.UnsupportedError:
+        pytest.skip("refused by its record")
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(x.isfinite().all() for x in results)
+
+
+@pytest.mark.parametrize("backend", backends_with("causal", backward=True))
+def test_eight_threads_on_their_own_streams_agree_with_one(backend):
+    is_exact = backend in backends_with("deterministic", backward=True)
+    keywords = {"causal": True, "deterministic": is_exact, "backend": backend}
+    jobs = [
+        (*qkv(2, 640 + 128 * (n % 2), 8, 128, grad=True, **HALF), torch.randn(1, 1, 8, 128, **HALF)) for n in range(8)
+    ]
+    jobs = [(q, k, v, d_out.expand_as(q)) for q, k, v, d_out in jobs]
+    expected = [train_step(*job, **keywords) for job in jobs]
+    torch.cuda.synchronize()
+
+    def work(job):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            leaves = [x.detach().requires_grad_() for x in job[:3]]
+            results = [train_step(*leaves, job[3], **keywords) for _ in range(10)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(8) as pool:
+        for results, wanted in zip(pool.map(work, jobs), expected, strict=True):
+            for result in results:
+                torch.testing.assert_close(result, wanted, atol=0 if is_exact else 1e-3, rtol=0 if is_exact else 2**-7)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The name of each kernel that Triton has to build or load."""
+    import triton
+
+    names = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda *, fn, **_: names.append(fn.name))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("backend", "call"),
+    [(b, call) for b in OURS for call in ("dense", "packed", "cache") if b in backends_with(call=call)],
+)
+def test_200_lengths_build_a_handful_of_kernels(backend, call, builds):
+    for length in range(20, 20 + 200 * 11, 11):
+        q, k, v = qkv(1, length, 10, 48, kv_heads=5, grad=call != "cache", **HALF)  # widths that no other test builds
+        keywords = {"causal": True, "backend": backend}
+        if call == "cache":
+            attnhub.kvcache_attention(q[:, -1:], k, v, cache_lengths=length, **keywords)
+            continue
+        if call == "packed":
+            q, k, v, offsets = q[0], k[0], v[0], ints(0, length // 3, length, device=DEVICE)
+            keywords |= {
+                "cu_seqlens_q": offsets,
+                "cu_seqlens_k": offsets,
+                "max_seqlen_q": length,
+                "max_seqlen_k": length,
+            }
+        train_step(q, k, v, torch.ones_like(q), **keywords)
+    assert builds
+    assert max(map(builds.count, builds)) <= 3, builds
+
+
+def _rows_of_other_families():
+    if not PORTABLE:
+        return []
+    from attnhub.backends.triton.tiles import families
+
+    return [(name, at) for name, family in families().items() for at in range(len(family.tiles))]
+
+
+@pytest.mark.parametrize("backend", PORTABLE)
+@pytest.mark.parametrize(("name", "at"), _rows_of_other_families())
+def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatch):
+    from attnhub.backends.triton.tiles import families
+
+    adapter, family = installed(backend, target_of(DEVICE)).backend, families()[name]
+    if name == "hopper" and adapter.family is not family:
+        pytest.skip("these tiles need Hopper's shared memory")
+    row = family.tiles[at]
+    monkeypatch.setattr(adapter, "family", adapter.family.model_copy(update={"tiles": (row,)}))
+    sizes = {"dim": row.dim, "dtype": torch.float32 if "float32" in row.when else torch.bfloat16, "causal": True}
+    bias = "hqk" if "dense_scores" in row.when else None
+    check_case(Case(queries=(210,), keys=(300,), heads=4, kv_heads=2, bias=bias, **sizes), backend, DEVICE)
+    check_case(replace(CASES["pages-of-24"], append=False, rotary=None, queries=(1,) * 4, **sizes), backend, DEVICE)

@@ -1,0 +1,37 @@
+"""Cases with more tiles than a GPU has processors, which the interpreter would take too long over."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnhub.conformance.case import Case
+from tests.helpers import BACKENDS
+from tests.test_conformance import hold_to_record
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
+
+_CAUSAL = Case(queries=(1100,) * 3, heads=16, kv_heads=4, dim=128, causal=True)
+_PACKED = replace(_CAUSAL, call="packed", queries=(1300, 0, 77, 640, 1, 2050, 128), tail=300)
+_UNEVEN = replace(_PACKED, keys=(900, 200, 0, 2000, 700, 2050, 129))
+_DECODE = Case("cache", (1,) * 5, (9000, 0, 3, -1, 4100), heads=16, kv_heads=2, dim=128, causal=True, finite_cache=True)
+
+LONG_CASES = {
+    "causal": _CAUSAL,
+    "narrow": replace(_CAUSAL, dim=64),
+    "full": replace(_CAUSAL, kv_heads=16, causal=False, dim=64),
+    "deterministic": replace(_CAUSAL, deterministic=True),
+    "deterministic-window": replace(_CAUSAL, keys=(1900,) * 3, dim=64, window=(300, 0), deterministic=True),
+    "deterministic-many": replace(_CAUSAL, queries=(2100,) * 2, kv_heads=16, deterministic=True),
+    "float32": replace(_CAUSAL, queries=(3000,), heads=2, kv_heads=1, dim=64, dtype=torch.float32),
+    "packed": _PACKED,
+    "packed-deterministic": replace(_UNEVEN, deterministic=True),
+    "decode": _DECODE,
+    "decode-paged": replace(_DECODE, page_size=256, append=True),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", LONG_CASES)
+def test_long_case(name, backend):
+    hold_to_record(LONG_CASES[name], backend)
