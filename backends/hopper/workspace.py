@@ -65,7 +65,8 @@ def prepare_kernel(
         )
     tl.store(Statistics + at + rows, tl.where(is_empty, float("inf"), lse * LOG2E))  # +inf makes a row's weights 0
     tl.store(Statistics + tl.cast(heads, tl.int64) * blocks * QUERIES + at + rows, delta)
-    tl.store(Sums + at * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
+    if Sums is not None:
+        tl.store(Sums + at * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
 
 
 @triton.jit(do_not_specialize=["longest", "heads", "blocks"])
@@ -85,8 +86,9 @@ def _programs(problem: Problem, queries: int) -> int:
 
 
 def prepare(
-    problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None, queries: int, width: int
-) -> tuple[Workspace, Any]:
+    problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None, queries: int, width: int,
+    with_sums: bool = True,
+) -> tuple[Workspace, Any]:  # fmt: skip
     """The workspace, and the gradient of the sinks."""
     assert saved.lse is not None
     is_dense, programs = problem.call == "dense", _programs(problem, queries)
@@ -94,12 +96,12 @@ def prepare(
         problem.batch * ceil_div(problem.seq_q, queries) if is_dense else problem.tokens_q // queries + problem.batch
     )
     rows = problem.heads * blocks * queries
-    statistics, sums = saved.lse.new_empty(2 * rows), saved.lse.new_empty((rows * width // 32, 32))
+    statistics, sums = saved.lse.new_empty(2 * rows), saved.lse.new_empty((with_sums * rows * width // 32, 32))
     sink_parts = saved.lse.new_zeros(programs) if problem.sinks_grad else None
     launch(
         prepare_kernel, (programs,), rows_of(saved.out), rows_of(d_out), saved.lse, d_lse,
-        tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums, tensors.cu_seqlens_q,
-        saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, num_warps=8,
+        tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums if with_sums else None,
+        tensors.cu_seqlens_q, saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, num_warps=8,
         variant=variant_of(problem, saved.out, d_out, saved.lse, d_lse, tensors.sinks, tensors.cu_seqlens_q),
     )  # fmt: skip
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, problem.heads), 0)
