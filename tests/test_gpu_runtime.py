@@ -75,8 +75,8 @@ def test_training_replays_in_a_graph(backend):
 
 @pytest.mark.parametrize("backend", backends_with("dropout", backward=True))
 def test_each_replay_draws_a_fresh_dropout_mask_that_its_backward_shares(backend):
-    q, k, _ = qkv(1, 64, 2, 64, grad=True, **HALF)
-    v = torch.eye(64, **HALF)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
+    q, k, _ = qkv(1, 128, 2, 128, grad=True, **HALF)
+    v = torch.eye(128, **HALF)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
     graph, (out, _, _, dv) = captured(lambda: train_step(q, k, v, v.detach(), dropout_p=0.25, backend=backend))
     masks = []
     for _ in range(2):

@@ -481,6 +481,7 @@ def test_a_checkpoint_recomputed_after_use_backend_has_ended(dropout_p, backend)
     q, k, _ = operands()
     v, d_out = one_hot(32).requires_grad_(), one_hot(32)
     with unless_its_record_refuses(backend), attnhub.use_backend(backend):
+        attnhub.explain(q, k, v, dropout_p=dropout_p)  # torch 2.11 leaves a checkpoint's hooks on if it raises
         out = checkpoint(attnhub.attention, q, k, v, dropout_p=dropout_p, use_reentrant=False)
     out.backward(d_out)
     weights, backward_weights = side_by_side(out.detach(), 32), side_by_side(v.grad, 32).mT

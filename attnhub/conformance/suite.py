@@ -92,6 +92,7 @@ CASES: dict[str, Case] = {
     "decode-nan": replace(_STEP, finite_cache=False),
     "decode-long": replace(_STEP, queries=(1,), keys=(1500,), heads=4, dim=128),
     "decode-long-sinks": replace(_STEP, queries=(1, 1), keys=(900, 0), heads=4, kv_heads=1, sinks=True, page_size=32),
+    "decode-many": replace(_STEP, queries=(1,) * 70, keys=(30, -1, 0, 5, 30, 12, 3) * 10, heads=2, page_size=16),
     "decode-window": replace(_STEP, window=(50, 0), softcap=4.0),
     "decode-alibi": replace(_APPEND, alibi="bh"),
     "decode-value-dim": replace(_STEP, dim=192, dim_v=128),
@@ -124,6 +125,8 @@ def cases_for(record: Record) -> dict[str, Case]:
         cases[f"packed-{name}"] = replace(_PACKED, dtype=dtype)
         cases[f"append-{name}"] = replace(_APPEND, dtype=dtype, rotary="halves")
     cases["everything-float32"] = replace(CASES["everything"], dtype=torch.float32)
+    cases["narrow-values-float32"] = replace(CASES["narrow-values"], dtype=torch.float32)
+    cases["unequal-dims-float32"] = replace(CASES["value-dim"], queries=(70,), dim_v=32, dtype=torch.float32)
     largest = min(span.max or 520, 520)
     for dim in sorted({max(span.min or 1, 1), 20, 72, 96, 128, 160, 256, largest, largest + 8}):
         cases[f"dim-{dim}"] = Case(queries=(140,), heads=2, kv_heads=1, dim=dim, causal=True)

@@ -11,6 +11,7 @@ from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 from ..support.layout import aligned, with_aligned_operands
 from ..support.packing import clear_gradient_tails, clear_result_tails
 from ..triton.launch import INTERPRETED
+from . import wide_backward
 from .backward import backward
 from .compat import TESTED
 from .forward import forward
@@ -34,5 +35,6 @@ class Hopper(Backend):
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
-        gradients = backward(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse, self.processors)
+        run = backward if max(problem.dim, problem.dim_v) <= 128 else wide_backward.backward
+        gradients = run(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse, self.processors)
         return clear_gradient_tails(gradients, tensors)

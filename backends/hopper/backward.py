@@ -61,7 +61,6 @@ FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 ORDERED_BAND = gl.constexpr(4)
 
 _L2_SHARE = 16 * 2**20
-XM, XW = 0, 2
 _STATISTICS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 _SUMS_LAYOUT = gl.NVMMASharedLayout(128, 32)
 
@@ -359,8 +358,6 @@ def _heads_per_tile(problem: Problem, width: int, processors: int) -> int:
     """
     group, tiles = problem.heads // problem.kv_heads, ceil_div(problem.tokens_k, KEYS.value) * problem.heads
     queries = problem.seq_q if problem.left is None else min(problem.seq_q, problem.left + processors * KEYS.value // 8)
-    if XM:
-        return XM if group % XM == 0 else group
     for members in range(group, 1, -1):
         if group % members == 0 and members * queries * width * 8 <= _L2_SHARE and tiles >= 2 * processors * members:
             return members
@@ -388,7 +385,7 @@ def backward(
         describe(dk, seq_k, 64, width), describe(dv, seq_k, 64, width),
         Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
         heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(seq_k, keys),
-        1 if problem.right is None else XW * processors, *features,
+        1 if problem.right is None else 2 * processors, *features,
         variant=(q.device, problem.dtype, width, unused(features), problem.deterministic),
     )  # fmt: skip
     if heads > problem.kv_heads:

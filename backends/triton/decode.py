@@ -21,6 +21,8 @@ from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family, Tile
 
 _MAX_SPLITS = 128
+FEWEST_KEYS = tl.constexpr(256)  # in a split
+WINDOW = tl.constexpr(64)
 
 
 @triton.jit
@@ -35,19 +37,32 @@ def _load_slots(
     return tl.load(slot_pointers(C, page, slot, head, columns), mask=live, other=0.0)
 
 
+@triton.jit
+def _longest_first(Lengths: tl.tensor, rank: tl.tensor, batches: tl.tensor) -> tl.tensor:
+    """The sequence of this rank. Sorting them, a window at a time, lets the kernel end on its shortest programs."""
+    first = batches - tl.cdiv(batches - rank, WINDOW) * WINDOW
+    batch = first + tl.arange(0, WINDOW)
+    lengths = tl.load(Lengths + batch, mask=batch >= 0, other=2**31 - 1)
+    is_earlier = batch[None, :] < batch[:, None]
+    goes_before = (lengths[None, :] > lengths[:, None]) | ((lengths[None, :] == lengths[:, None]) & is_earlier)
+    return tl.sum(tl.where(first + tl.sum(goes_before.to(tl.int32), 1) == rank, batch, 0))
+
+
 @triton.jit(
-    do_not_specialize=["longest_q", "new", "capacity", "table_stride", "kv_heads", "splits", "least", "lse_stride"]
+    do_not_specialize=["longest_q", "new", "capacity", "table_stride", "kv_heads", "splits", "batches", "lse_stride"]
 )
 def decode_kernel(
     Q: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, F: Features, Out: Rows,
     Lse: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor, longest_q: tl.tensor, new: tl.tensor, capacity: tl.tensor,
-    table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, least: tl.tensor, lse_stride: tl.tensor,
-    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+    table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, batches: tl.tensor, lse_stride: tl.tensor,
+    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, SORT: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, rest = rest % splits, rest // splits
     r0, batch = (blocks - 1 - rest % blocks) * BQ, rest // blocks
+    if SORT:
+        batch = _longest_first(Lengths, batch, batches)
     queries = span_of(Offsets, batch, longest_q)
     if r0 >= queries.length * GROUP:
         return
@@ -60,7 +75,7 @@ def decode_kernel(
     last_token = tl.minimum((r0 + BQ - 1) // GROUP, queries.length - 1)
     reach = keys_in_reach(F, batch, keys, head.shift + token, head.shift + r0 // GROUP, head.shift + last_token)
     start = reach.start // BK * BK
-    share = tl.cdiv(tl.maximum(tl.cdiv(reach.end - start, splits), least), BK) * BK
+    share = tl.cdiv(tl.maximum(tl.cdiv(reach.end - start, splits), FEWEST_KEYS), BK) * BK
     start += split * share
 
     own_rows = Span(batch, queries.first + token, queries.length)
@@ -114,26 +129,25 @@ def merge_kernel(
     tl.store(Lse + row, top + tl.log(total), mask=tl.program_id(1) == 0)
 
 
-def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, int]:
-    """The tile, the number of splits, and the fewest keys that a split takes."""
+def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, bool]:
+    """The tile, the number of splits, and whether to take the longest sequences first."""
     tiles, group = family.tiles_for(problem), problem.heads // problem.kv_heads
     tile, programs = tiles.decode, problem.batch * problem.kv_heads
-    is_prefill = problem.seq_q * group > 2 * tile.queries
-    if is_prefill:
+    keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
+    most_splits = max(1, min(keys // FEWEST_KEYS.value, _MAX_SPLITS))
+    if problem.seq_q * group > 2 * tile.queries:
         tile = tiles.forward._replace(registers=None)
         programs = max(programs, problem.tokens_q * problem.heads // tile.queries)
-    elif tile.stages > 1 and problem.page_size:  # the page lookup doubles the stages that a tile is in flight
-        tile = tile._replace(stages=2 * tile.stages - 1)
-    # One sequence splits evenly, so a program per processor is enough. Several may differ in length, which only many
-    # small programs even out.
-    wanted = processors * (1 if problem.batch == 1 or is_prefill else 32) // programs
-    keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
-    least = 256 if programs < processors else 512
-    return tile, max(1, min(wanted, keys // least, _MAX_SPLITS)), least
+    elif not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 2 < programs / processors <= 6:
+        # The sequences of a dense cache are mostly about as long. With half tiles all run at once, and end together.
+        return tile._replace(keys=tile.keys // 2, warps=tile.warps // 2), 1, False
+    elif problem.batch > 1:  # only several programs a processor even out unequal lengths
+        return tile, min(ceil_div(12 * processors, programs), most_splits), programs > processors
+    return tile, max(1, min(processors // programs, most_splits)), False
 
 
 def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Family, processors: int) -> Forward:
-    (tile, splits, least), group = plan(problem, family, processors), problem.heads // problem.kv_heads
+    (tile, splits, sort), group = plan(problem, family, processors), problem.heads // problem.kv_heads
     columns = min(family.tiles_for(problem).columns, padded(problem.dim_v))
     out, lse = new_results(problem, q)
     part_out = part_lse = None
@@ -148,8 +162,8 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
         decode_kernel, (programs, ceil_div(problem.dim_v, columns)),
         rows_of(q), cache_of(tensors.k_cache), cache_of(tensors.v_cache), pages, tensors.cache_lengths,
         tensors.cu_seqlens_q, features_of(problem, modifiers, family), out_rows, lse, part_out, part_lse,
-        problem.seq_q, new, cache_capacity(tensors), table_stride, problem.kv_heads, splits, least, lse.shape[-1],
-        group, padded(problem.dim), columns, tile.queries, tile.keys, tile=tile,
+        problem.seq_q, new, cache_capacity(tensors), table_stride, problem.kv_heads, splits, problem.batch,
+        lse.shape[-1], group, padded(problem.dim), columns, tile.queries, tile.keys, sort, tile=tile,
     )  # fmt: skip
     if splits > 1:
         most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (_MAX_SPLITS, 32)

@@ -60,7 +60,7 @@ def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
         unit, gain = 1.0, unit
     is_half = problem.dtype != torch.float32
     return Features(
-        scale, unit, constant("ieee" if is_half or INTERPRETED else _float32_precision(family)),
+        scale, unit, constant("ieee" if is_half or INTERPRETED else _float32_precision(problem, family)),
         problem.left, problem.right, tensors.key_start, tensors.key_end,
         None if softcap is None else scale / softcap, constant(is_half and family.fast_tanh and not INTERPRETED), gain,
         slopes, slopes.stride(0) if slopes is not None and slopes.ndim == 2 else 0, tensors.sinks,
@@ -70,8 +70,14 @@ def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
     )  # fmt: skip
 
 
-def _float32_precision(family: Family) -> str:
-    return "tf32" if family.tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else family.float32
+def _float32_precision(problem: Problem, family: Family) -> str:
+    if family.float32 == "ieee":
+        return "ieee"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    # Tensor cores truncate as they accumulate, which shows in long dot products. bf16x6 takes half as many steps, but
+    # Triton 3.6 miscompiles it for wgmma: so it serves only wide heads, whose tiles are too small for that.
+    return "tf32x3" if max(problem.dim, problem.dim_v) <= 128 else "bf16x6"
 
 
 def _with_strides(x: Tensor | None) -> tuple[Any, ...]:

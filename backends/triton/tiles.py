@@ -45,8 +45,7 @@ class Tiles(Data):
 
 class Family(Data):
     architectures: tuple[str, ...]
-    float32: Literal["ieee", "bf16x6"]  # how to multiply float32 at float32 accuracy
-    tf32: bool = False
+    float32: Literal["ieee", "tf32x3"]  # how to multiply float32 at float32 accuracy
     fast_tanh: bool = False
     tiles: tuple[Tiles, ...]
 
