@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-from attnhub import _ops
+from attnhub import _ops, _repeats
 from attnhub.checks.calls import cache_call, dense_call, packed_call
 
 
@@ -59,14 +60,18 @@ def attention(
         ValueError, TypeError: The call is malformed.
         UnsupportedError: None of the allowed backends can serve it.
     """
-    tensors, options = dense_call(
-        q, k, v, causal, scale, window, dropout_p, softcap, alibi_slopes, sinks, bias, mask, key_range, deterministic,
-        return_lse, layout, backend,
-    )  # fmt: skip
-    out, lse = _ops.attend(tensors, options)
-    if layout == "bhsd":
-        out = out.transpose(1, 2)
-    return (out, lse) if options.returns_lse else out
+    results = None
+    if not torch.compiler.is_compiling() and alibi_slopes is sinks is bias is mask is key_range is None:
+        scalars = causal, scale, window, dropout_p, softcap, deterministic, return_lse, layout
+        results = _repeats.attend_if_plain(q, k, v, backend, scalars)
+    if results is None:
+        tensors, options = dense_call(
+            q, k, v, causal, scale, window, dropout_p, softcap, alibi_slopes, sinks, bias, mask, key_range,
+            deterministic, return_lse, layout, backend,
+        )  # fmt: skip
+        results = _ops.attend(tensors, options)
+    out = results[0].transpose(1, 2) if layout == "bhsd" else results[0]
+    return (out, results[1]) if return_lse else out
 
 
 def varlen_attention(

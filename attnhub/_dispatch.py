@@ -1,5 +1,6 @@
 """Running a checked call: select, launch on the right device, and move on from a kernel that fails."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnhub._inputs import CacheTensors, Options, Tensors
+from attnhub._internals import current_cuda_device, is_view
 from attnhub._problem import Problem, describe_cache
 from attnhub.checks import values
 from attnhub.plugin import Forward, Gradients
@@ -76,18 +78,24 @@ def _serve(decision: Decision, method: str, tensors: Tensors | CacheTensors) -> 
 
 
 def _canonical(x: Tensor) -> Tensor:
-    """Contiguous, with the usual strides on axes of size 1 too, which `is_contiguous` ignores."""
+    """Contiguous, with the usual strides on axes of size 1 too, and no view: autograd restricts writes to those."""
+    usual = _usual_strides(x.shape)
+    if x.stride() != usual:
+        return x.contiguous().as_strided(x.shape, usual).detach()
+    return x.detach() if is_view(x) else x
+
+
+@functools.lru_cache(256)
+def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
     strides, step = [], 1
-    for size in reversed(x.shape):
+    for size in reversed(shape):
         strides.append(step)
         step *= size or 1
-    usual = tuple(reversed(strides))
-    # Detached, because autograd restricts what may be done in place to a view.
-    return (x if x.stride() == usual else x.contiguous().as_strided(x.shape, usual)).detach()
+    return tuple(reversed(strides))
 
 
 def _on_device(device: torch.device, run: Callable[..., _Result], *arguments: Any) -> _Result:
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
+    if device.type != "cuda" or device.index == current_cuda_device():
         return run(*arguments)
     with torch.cuda.device(device):
         return run(*arguments)

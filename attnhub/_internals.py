@@ -35,6 +35,20 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     )
 
 
+def current_cuda_device() -> int:
+    """torch.cuda.current_device() without its check that CUDA has started, which a CUDA tensor proves."""
+    return torch._C._cuda_getDevice()
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def has_ambient_effects() -> bool:
+    """Whether autocast or forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled()
+
+
 def is_transformed() -> bool:
     """Whether a torch.func transform is running."""
     return torch._C._are_functorch_transforms_active()

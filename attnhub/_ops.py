@@ -13,7 +13,7 @@ from attnhub import _dispatch
 from attnhub._errors import UnsupportedError
 from attnhub._inputs import CacheTensors, Options, Tensors
 from attnhub._internals import activation_memory_budget, is_batched_gradient, is_plain_eager, is_transformed
-from attnhub._problem import describe
+from attnhub._problem import Problem, describe
 from attnhub.checks.calls import refuse_tangents
 from attnhub.checks.tensors import statistics_dtype
 from attnhub.plugin import Forward, Gradients
@@ -21,16 +21,25 @@ from attnhub.routing import selector
 
 
 def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    q = tensors.q
-    if options.dropout_p > 0:
-        # Drawn outside the op: inside, the compiler would merge two equal calls into one mask.
-        tensors = Tensors(*tensors[:-1], torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device))
-    if q.is_meta or not is_plain_eager(tensors):
+    if tensors.q.is_meta or not is_plain_eager(tensors):
         op = _TransformedAttention.apply if is_transformed() else torch.ops.attnhub.forward
-        return op(*tensors, *options)
-    if options.grad:
-        return _EagerAttention.apply(tensors, options, *tensors[:_DIFFERENTIABLE])
-    return _dispatch.forward(describe(tensors, options), tensors, options)[0][:2]
+        return op(*(_seeded(tensors) if options.dropout_p > 0 else tensors), *options)
+    return attend_eagerly(describe(tensors, options), tensors, options)
+
+
+def attend_eagerly(problem: Problem, tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    if options.dropout_p:
+        tensors = _seeded(tensors)
+    if not options.grad:
+        return _dispatch.forward(problem, tensors, options)[0][:2]
+    differentiable = tensors[: _DIFFERENTIABLE if options.bias_grad or options.sinks_grad else 3]
+    results = _EagerAttention.apply((problem, tensors, options), *differentiable)
+    return results if options.returns_lse else (results, None)
+
+
+def _seeded(tensors: Tensors) -> Tensors:
+    # Drawn outside the op: inside, the compiler would merge two equal calls into one mask.
+    return Tensors(*tensors[:-1], torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=tensors.q.device))
 
 
 def attend_to_cache(tensors: CacheTensors, options: Options) -> tuple[Tensor, Tensor | None]:
@@ -46,28 +55,33 @@ _INPUTS = _TENSORS + len(Options._fields)
 
 
 class _EagerAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensors: Tensors, options: Options, *_differentiable: Tensor | None) -> tuple[Tensor, Any]:
-        problem = describe(tensors, options)
-        (out, lse, rng_state), ctx.decision = _dispatch.forward(problem, tensors, options)
-        ctx.rng_state = rng_state
-        _save(ctx, tensors, options, out, lse)
-        return out, lse
+    """Every input and output costs autograd time, so it sees only those that the call needs."""
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: tuple[Problem, Tensors, Options], *_differentiable: Tensor | None) -> Any:
+        (out, lse, ctx.rng_state), ctx.decision = _dispatch.forward(*call)
+        _, tensors, options = call
+        if options.returns_lse:
+            _save(ctx, tensors, options, out, lse)
+            return out, lse
+        ctx.options = options
+        ctx.save_for_backward(*tensors, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         refuse_tangents((d_out, d_lse))
         if not is_plain_eager((d_out, d_lse)) or is_batched_gradient(d_out) or is_batched_gradient(d_lse):
             # A raw kernel cannot read a wrapped gradient. The op unwraps it, but may pick a backend with another mask.
             if not ctx.options.dropout_p:
-                return None, None, *_gradients_by_op(ctx, d_out, d_lse)
+                return None, *_gradients_by_op(ctx, d_out, d_lse)
             d_out, d_lse = (None if x is None else _unwrapped(x) for x in (d_out, d_lse))
         *inputs, out, lse = ctx.saved_tensors
         d_out = torch.zeros_like(out) if d_out is None else d_out
         arguments = (ctx.decision, Tensors(*inputs), Forward(out, lse, ctx.rng_state), d_out, d_lse)
         if not torch.is_grad_enabled():
-            return None, None, *_dispatch.backward(*arguments)
-        return None, None, *_NoSecondDerivative.apply(arguments, d_out, d_lse, *inputs[:_DIFFERENTIABLE])
+            return None, *_dispatch.backward(*arguments)
+        return None, *_NoSecondDerivative.apply(arguments, d_out, d_lse, *inputs[:_DIFFERENTIABLE])
 
 
 class _NoSecondDerivative(torch.autograd.Function):

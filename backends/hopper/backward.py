@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
 from ..triton.band import NOWHERE, live_keys
-from ..triton.launch import ceil_div, launch
+from ..triton.launch import allocate, ceil_div, launch
 from ..triton.scores import LOG2E
 from .compat import Descriptor, tma_add, tma_load, view_as_block
 from .descriptors import Place, describe, place_of
@@ -372,11 +372,13 @@ def backward(
     queries, width = (128, 64) if max(problem.dim, problem.dim_v) <= 64 else (64, 128)
     workspace, d_sinks = prepare(problem, tensors, saved, d_out, d_lse, queries, width)
     statistics, sums = workspace.statistics, workspace.dq_sums
-    turns = q.new_zeros(2 * problem.heads * workspace.blocks, dtype=torch.int32) if problem.deterministic else None
+    turns = None
+    if problem.deterministic:
+        turns = allocate(q, (problem.heads, workspace.blocks, 2), torch.int32, zeroed=True)
     members, keys, seq_q, seq_k = _heads_per_tile(problem, width, processors), KEYS.value, problem.seq_q, problem.seq_k
     heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
     plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, keys)
-    dk, dv = (x.new_empty((*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
+    dk, dv = (allocate(x, (*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
     launch(
         backward_kernel, (min(processors, blocks * heads),),
         describe(q, seq_q, queries, width), describe(k, seq_k, keys, width), describe(v, seq_k, keys, width),

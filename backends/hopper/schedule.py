@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..triton.launch import ceil_div, launch
+from ..triton.launch import allocate, ceil_div, launch
 from .rings import Ring, publish, release, ring_of, wait_until_free, wait_until_full
 
 _PLAN_BLOCK = 1024
@@ -54,10 +54,10 @@ def plan_kernel(
 def plan_tiles(x: Tensor, offsets: Tensor | None, rows: int) -> tuple[Tensor, int]:
     """The plan for tiles of `rows` rows of x, and at most how many blocks each head has over all sequences."""
     if offsets is None:
-        return x.new_zeros(1, dtype=torch.int32), x.shape[0] * ceil_div(x.shape[1], rows)
+        return allocate(x, (1,), torch.int32, zeroed=True), x.shape[0] * ceil_div(x.shape[1], rows)
     batches = len(offsets) - 1
     blocks = len(x) // rows + batches
-    plan = x.new_empty(2 + 3 * blocks, dtype=torch.int32)
+    plan = allocate(x, (2 + 3 * blocks,), torch.int32)
     launch(plan_kernel, (batches,), plan, offsets, batches, rows, _PLAN_BLOCK)
     return plan, blocks
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnhub.plugin import Forward, Problem, Tensors
 
 from ..triton.access import Rows, load_tile, lse_offset, rows_of, span_of, store_tile
-from ..triton.launch import ceil_div, launch, padded, variant_of
+from ..triton.launch import allocate, ceil_div, launch, padded
 from ..triton.scores import LOG2E
 
 
@@ -96,24 +96,23 @@ def prepare(
         problem.batch * ceil_div(problem.seq_q, queries) if is_dense else problem.tokens_q // queries + problem.batch
     )
     rows = problem.heads * blocks * queries
-    statistics, sums = saved.lse.new_empty(2 * rows), saved.lse.new_empty((with_sums * rows * width // 32, 32))
-    sink_parts = saved.lse.new_zeros(programs) if problem.sinks_grad else None
+    statistics = allocate(saved.lse, (2 * rows,))
+    sums = allocate(saved.lse, (with_sums * rows * width // 32, 32))
+    sink_parts = allocate(saved.lse, (programs,), zeroed=True) if problem.sinks_grad else None
     launch(
         prepare_kernel, (programs,), rows_of(saved.out), rows_of(d_out), saved.lse, d_lse,
         tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums if with_sums else None,
         tensors.cu_seqlens_q, saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, num_warps=8,
-        variant=variant_of(problem, saved.out, d_out, saved.lse, d_lse, tensors.sinks, tensors.cu_seqlens_q),
     )  # fmt: skip
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, problem.heads), 0)
     return Workspace(statistics, sums, blocks, queries, width), d_sinks
 
 
 def finish(problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:
-    dq = tensors.q.new_empty(tensors.q.shape)
+    dq = allocate(tensors.q, tensors.q.shape)
     launch(
         finish_kernel, (_programs(problem, workspace.queries),), workspace.dq_sums, rows_of(dq), tensors.cu_seqlens_q,
         problem.scale, problem.seq_q, problem.heads, workspace.blocks, workspace.queries, workspace.width, num_warps=8,
-        variant=variant_of(problem, dq, tensors.cu_seqlens_q),
     )  # fmt: skip
     return dq
 
@@ -133,7 +132,7 @@ def sum_copies_kernel(
 def sum_copies(parts: Tensor, heads: int) -> Tensor:
     """Sum neighbouring heads of a contiguous (..., heads * copies, dim)."""
     *outer, all_heads, dim = parts.shape
-    total = parts.new_empty((*outer, heads, dim))
+    total = allocate(parts, (*outer, heads, dim))
     rows = total.numel() // dim
     launch(sum_copies_kernel, (ceil_div(rows, 32),), parts, total, rows, all_heads // heads, dim, 32, padded(dim))
     return total

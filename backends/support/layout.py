@@ -15,7 +15,8 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def with_aligned_operands(tensors: Tensors) -> Tensors:
-    return Tensors(aligned(tensors.q), aligned(tensors.k), aligned(tensors.v), *tensors[3:])
+    q, k, v = aligned(tensors.q), aligned(tensors.k), aligned(tensors.v)
+    return tensors if q is tensors.q and k is tensors.k and v is tensors.v else Tensors(q, k, v, *tensors[3:])
 
 
 def packed_tight(x: Tensor) -> Tensor:

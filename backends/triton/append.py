@@ -8,7 +8,7 @@ from attnhub._problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 from .access import Rows, Span, head_pointer, rows_of, span_of
-from .launch import ceil_div, launch, padded
+from .launch import allocate, ceil_div, launch, padded
 from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
 
 _HEADS = 8  # per program
@@ -95,7 +95,7 @@ def append(problem: Problem, tensors: CacheTensors) -> Tensor:
     cos = sin = None
     if tensors.rotary_cos is not None and tensors.rotary_sin is not None and tensors.rotary_cos.numel():
         cos, sin = tensors.rotary_cos.contiguous(), tensors.rotary_sin.contiguous()
-    turned = q if cos is None else q.new_empty(q.shape)
+    turned = q if cos is None else allocate(q, q.shape)
     seq_new = k_new.shape[-3]
     tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(problem.seq_q, seq_new)
     pages, table_stride = pages_of(tensors)

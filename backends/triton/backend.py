@@ -14,7 +14,8 @@ from .backward import backward
 from .decode import decode
 from .forward import forward
 from .launch import INTERPRETED
-from .tiles import family_of
+from .replay import replay_backward, replay_forward
+from .tiles import Family, family_of
 
 
 class TritonCuda(Backend):
@@ -38,21 +39,22 @@ class TritonCuda(Backend):
         self.family, self.processors = family_of(architecture), processors
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        return _without_tails(forward(problem, tensors, self.family), problem, tensors.cu_seqlens_q)
+        return clear_result_tails(replay_forward(forward, problem, tensors, self.family), tensors.cu_seqlens_q)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
-        return clear_gradient_tails(backward(problem, tensors, saved, d_out, d_lse, self.family), tensors)
+        gradients = replay_backward(backward, problem, tensors, saved, d_out, d_lse, self.family)
+        return clear_gradient_tails(gradients, tensors)
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
-        result = decode(problem, tensors, append(problem, tensors), self.family, self.processors)
-        return _without_tails(result, problem, tensors.cu_seqlens_q)
+        result = replay_forward(_append_and_decode, problem, tensors, self.family, self.processors)
+        return clear_result_tails(result, tensors.cu_seqlens_q)
 
 
 class TritonRocm(TritonCuda):
     interpreted_as = "gfx942"
 
 
-def _without_tails(result: Forward, problem: Problem, offsets: Tensor | None) -> Forward:
-    return clear_result_tails(result if problem.needs_lse else Forward(result.out, None), offsets)
+def _append_and_decode(problem: Problem, tensors: CacheTensors, family: Family, processors: int) -> Forward:
+    return decode(problem, tensors, append(problem, tensors), family, processors)

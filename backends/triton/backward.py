@@ -19,7 +19,7 @@ from .gradient_steps import (
     statistics_rows,
     through_softcap,
 )
-from .launch import ceil_div, launch, padded, variant_of
+from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, features_of, head_of, modify
 from .softmax import exponent_offset, weights_from
 from .tiles import Family, Tile
@@ -53,8 +53,8 @@ def dq_kernel(
         tl.store(DSinks + (tl.cast(batch, tl.int64) * heads + h) * blocks + block, -tl.sum(share * delta))
     offset = exponent_offset(F, lse)
     at = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
-    tl.store(S.offsets + at, offset)
-    tl.store(S.deltas + at, delta)
+    tl.store(S.pointer + at, offset)
+    tl.store(S.pointer + S.stride + at, delta)
 
     dq = tl.zeros([BQ, D], tl.float32)
     for k0 in range(reach.start // BK * BK, reach.end, BK):
@@ -115,23 +115,22 @@ def backward(
 ) -> Gradients:
     assert saved.lse is not None
     tiles, (q, k, v) = family.tiles_for(problem), tensors[:3]
-    dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    operands = rows_of(q), rows_of(k), rows_of(v), rows_of(d_out), new_statistics(problem, tiles.dq.queries, q.device)
+    dq, dk, dv = allocate(q, q.shape), allocate(k, k.shape), allocate(v, v.shape)
+    operands = rows_of(q), rows_of(k), rows_of(v), rows_of(d_out), new_statistics(problem, tiles.dq.queries, q)
     features = features_of(problem, tensors, family)
     shared = (
         *operands, tensors.cu_seqlens_q, tensors.cu_seqlens_k, features,
         problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads,
     )  # fmt: skip
     dims = padded(problem.dim), padded(problem.dim_v)
-    variant = variant_of(problem, *tensors, *saved[:2], d_out, d_lse, also=(tiles.dq, features.precision.value))
 
     tile, blocks = tiles.dq, ceil_div(problem.seq_q, tiles.dq.queries)
     sink_parts = (
-        q.new_zeros((problem.batch, problem.heads, blocks), dtype=torch.float32) if problem.sinks_grad else None
+        allocate(q, (problem.batch, problem.heads, blocks), torch.float32, zeroed=True) if problem.sinks_grad else None
     )
     launch(
         dq_kernel, (blocks * problem.batch * problem.heads,), *shared, rows_of(saved.out), rows_of(dq), saved.lse,
-        d_lse, sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, tile=tile, variant=variant,
+        d_lse, sink_parts, saved.lse.shape[-1], *dims, tile.queries, tile.keys, tile=tile,
     )  # fmt: skip
     launches: list[tuple[Tile, Rows | None, Rows | None]] = [(tiles.dkv, rows_of(dk), rows_of(dv))]
     if tiles.dv:
@@ -140,7 +139,6 @@ def backward(
         launch(
             dkv_kernel, (ceil_div(problem.seq_k, tile.keys) * problem.batch * problem.kv_heads,), *shared, *results,
             *dims, tile.queries, tile.keys, tile=tile,
-            variant=variant and (variant, tile, *(x is None for x in results)),
         )  # fmt: skip
     d_bias = bias_gradient(problem, operands, features, tiles.bias) if problem.bias_grad else None
     return Gradients(dq, dk, dv, d_bias, None if sink_parts is None else sink_parts.sum((0, 2)))

@@ -15,7 +15,7 @@ from attnhub.plugin import Problem
 from .access import Rows, load_tile, span_of
 from .band import hide_keys, keys_in_reach
 from .gradient_steps import Statistics, load_statistics, score_gradients
-from .launch import ceil_div, launch, padded
+from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, head_of, modify
 from .softmax import weights_from
 from .tiles import Tile
@@ -92,7 +92,7 @@ def bias_gradient(problem: Problem, operands: tuple[Any, ...], features: Feature
     if is_partial:  # a row or column has too few tiles to fill the GPU, so torch sums over batch and heads
         summed[:2] = False, False
     shape = [1 if is_summed else size for is_summed, size in zip(summed, sizes, strict=True)]
-    d_bias = operands[0].pointer.new_empty(shape, dtype=torch.float32 if is_partial else problem.bias_dtype)
+    d_bias = allocate(operands[0].pointer, shape, torch.float32 if is_partial else problem.bias_dtype)
     programs = steps = 1
     counts = problem.batch, problem.heads, ceil_div(problem.seq_q, tile.queries), ceil_div(problem.seq_k, tile.keys)
     for is_summed, count in zip(summed, counts, strict=True):
@@ -102,4 +102,4 @@ def bias_gradient(problem: Problem, operands: tuple[Any, ...], features: Feature
         problem.heads, problem.heads // problem.kv_heads, steps, *summed, padded(problem.dim), padded(problem.dim_v),
         tile.queries, tile.keys, tile=tile,
     )  # fmt: skip
-    return d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype)
+    return d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype) if is_partial else d_bias

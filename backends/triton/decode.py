@@ -14,7 +14,7 @@ from attnhub.plugin import CacheTensors, Forward, Problem, Tensors
 from .access import Rows, Span, head_pointer, lse_offset, rows_of, span_of
 from .band import hide_keys, keys_in_reach
 from .forward import new_results
-from .launch import ceil_div, launch, padded
+from .launch import allocate, ceil_div, launch, padded
 from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
 from .scores import Features, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
@@ -152,7 +152,7 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
     out, lse = new_results(problem, q)
     part_out = part_lse = None
     if splits > 1:
-        part_out, part_lse = lse.new_empty((lse.numel(), splits, problem.dim_v)), lse.new_empty((lse.numel(), splits))
+        part_out, part_lse = allocate(lse, (lse.numel(), splits, problem.dim_v)), allocate(lse, (lse.numel(), splits))
     modifiers = Tensors(q, q, q, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes, key_start=tensors.cache_starts)
     # With packed queries the kernel multiplies this by each sequence's own count.
     new = 0 if tensors.k_new is None else 1 if problem.packed_queries else tensors.k_new.shape[1]

@@ -8,7 +8,7 @@ from attnhub.plugin import Forward, Problem, Tensors
 
 from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
 from .band import hide_keys, keys_in_reach
-from .launch import ceil_div, launch, padded, variant_of
+from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, drop, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family
@@ -52,7 +52,7 @@ def forward_kernel(
 
 def new_results(problem: Problem, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     *batch, rows, heads, _ = q.shape
-    return q.new_empty((*batch, rows, heads, problem.dim_v)), q.new_empty((*batch, heads, rows), dtype=torch.float32)
+    return allocate(q, (*batch, rows, heads, problem.dim_v)), allocate(q, (*batch, heads, rows), torch.float32)
 
 
 def forward(problem: Problem, tensors: Tensors, family: Family) -> Forward:
@@ -66,6 +66,5 @@ def forward(problem: Problem, tensors: Tensors, family: Family) -> Forward:
         tensors.cu_seqlens_q, tensors.cu_seqlens_k, features,
         problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads, lse.shape[-1],
         padded(problem.dim), columns, tile.queries, tile.keys, parts > 1, tile=tile,
-        variant=variant_of(problem, *tensors, also=(tile, columns, features.precision.value)),
     )  # fmt: skip
     return Forward(out, lse)

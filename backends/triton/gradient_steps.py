@@ -9,27 +9,26 @@ import triton.language as tl
 from attnhub.plugin import Problem
 
 from .access import Span
-from .launch import ceil_div, constant
+from .launch import allocate, ceil_div, constant
 from .scores import Features, Head, drop
 
 
 class Statistics(NamedTuple):
     """The exponent offset and delta = sum(out * d_out) - d_lse of each query, which the dQ kernel writes.
 
-    Both are (H, tokens), with every sequence padded to whole blocks of that kernel, so that loads need no mask.
+    They are (H, 2, tokens), with every sequence padded to whole blocks of that kernel, so that loads need no mask.
     """
 
-    offsets: Any
-    deltas: Any
-    head_stride: Any
+    pointer: Any
+    stride: Any
     block: Any
 
 
-def new_statistics(problem: Problem, block: int, device: torch.device) -> Statistics:
+def new_statistics(problem: Problem, block: int, like: torch.Tensor) -> Statistics:
     is_dense = problem.call == "dense"
     blocks = problem.batch * ceil_div(problem.seq_q, block) if is_dense else problem.tokens_q // block + problem.batch
-    offsets, deltas = torch.empty((2, problem.heads * blocks * block), dtype=torch.float32, device=device)
-    return Statistics(offsets, deltas, blocks * block, constant(block))
+    values = allocate(like, (problem.heads, 2, blocks * block), torch.float32)
+    return Statistics(values, blocks * block, constant(block))
 
 
 @triton.jit
@@ -37,7 +36,7 @@ def statistics_rows(
     S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
     block = span.batch * tl.cdiv(span.length, S.block) if Offsets is None else span.first // S.block + span.batch
-    return tl.cast(head, tl.int64) * S.head_stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
+    return tl.cast(head, tl.int64) * 2 * S.stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
 
 
 @triton.jit
@@ -45,7 +44,7 @@ def load_statistics(
     S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     at = statistics_rows(S, Offsets, span, head, q0, ROWS)
-    return tl.load(S.offsets + at), tl.load(S.deltas + at)
+    return tl.load(S.pointer + at), tl.load(S.pointer + S.stride + at)
 
 
 @triton.jit

@@ -1,64 +1,86 @@
 """Launching a kernel, on a GPU or in the interpreter."""
 
+import contextlib
 import functools
-from collections.abc import Hashable
-from typing import Any
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-
 from torch import Tensor
-
-from attnhub.plugin import Problem
 
 from .tiles import Tile
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)  # reused objects speed up Triton's cache lookup
+# Reused objects speed up Triton's cache lookup.
+constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
 
-
-_MAX_VARIANTS = 4096
 _compiled: dict[tuple[Any, Hashable], Any] = {}
 
 
+class Journal(NamedTuple):
+    allocations: list[tuple[Tensor, bool]]
+    launches: list[tuple[Any, tuple[int, ...], tuple[Any, ...]]]
+
+
+class _ThreadState(threading.local):
+    journal: Journal | None = None
+
+
+_state = _ThreadState()
+
+
+@contextlib.contextmanager
+def journaling() -> Iterator[Journal]:
+    """Note this thread's allocations and launches, for replay.py."""
+    _state.journal = Journal([], [])
+    try:
+        yield _state.journal
+    finally:
+        _state.journal = None
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, zeroed: bool = False) -> Tensor:
+    x = (like.new_zeros if zeroed else like.new_empty)(shape, dtype=dtype)
+    if _state.journal:
+        _state.journal.allocations.append((x, zeroed))
+    return x
+
+
 def launch(
-    kernel: Any,
-    grid: tuple[int, ...],
-    *arguments: Any,
-    tile: Tile | None = None,
-    variant: Hashable = None,
+    kernel: Any, grid: tuple[int, ...], *arguments: Any, tile: Tile | None = None, variant: Hashable = None,
     **options: Any,
-) -> None:
+) -> None:  # fmt: skip
     """`variant`, if given, must determine the device and all that the kernel is specialised on. Launches of a variant
-    seen before skip Triton's inspection of the arguments, which takes longer than the launch itself."""
+    seen before skip Triton's inspection of the arguments, which is slow for TMA descriptors."""
+    grid = (*grid, 1, 1)[:3]
     if variant is not None and (compiled := _compiled.get((kernel.fn, variant))):
-        compiled[(*grid, 1, 1)](*arguments)
-        return
+        compiled[grid](*arguments)
+    else:
+        compiled = _build_and_launch(kernel, grid, arguments, tile, options)
+        if variant is not None:
+            _compiled[kernel.fn, variant] = compiled
+    if _state.journal:
+        _state.journal.launches.append((compiled, grid, arguments))
+
+
+def _build_and_launch(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, options: dict[str, Any]
+) -> Any:
     options["enable_fp_fusion"] = True  # Triton 3.10 turns it off unless asked
     if tile:
         options["num_warps"], options["num_stages"] = tile.warps, tile.stages
         if tile.registers:
             options["maxnreg"] = tile.registers
-    if INTERPRETED:
-        from .interpreter import repaired
+    if not INTERPRETED:
+        return kernel[grid](*arguments, **options)
+    from .interpreter import repaired
 
-        with repaired():
-            kernel[grid](*arguments, **options)
-        return
-    compiled = kernel[grid](*arguments, **options)
-    if variant is not None:
-        if len(_compiled) >= _MAX_VARIANTS:
-            _compiled.clear()
-        _compiled[kernel.fn, variant] = compiled
-
-
-def variant_of(problem: Problem, *tensors: Tensor | None, also: Hashable = None) -> Hashable:
-    """A `variant` for kernels whose arguments all follow from these, and from new contiguous tensors."""
-    if torch.version.hip:  # there Triton also specialises on the size of each storage
-        return None
-    return problem, also, *[x if x is None else (x.get_device(), x.stride(), x.data_ptr() % 16) for x in tensors]
+    with repaired():
+        return kernel[grid](*arguments, **options)
 
 
 def ceil_div(a: int, b: int) -> int:

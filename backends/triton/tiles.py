@@ -49,6 +49,9 @@ class Family(Data):
     fast_tanh: bool = False
     tiles: tuple[Tiles, ...]
 
+    def __hash__(self) -> int:
+        return id(self)  # it is part of a key on every call
+
     def tiles_for(self, problem: Problem) -> Tiles:
         keys = problem.seq_k if problem.left is None or problem.right is None else problem.left + problem.right
         traits = {
