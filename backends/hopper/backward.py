@@ -61,7 +61,7 @@ FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 ORDERED_BAND = gl.constexpr(4)
 
 _L2_SHARE = 16 * 2**20
-_STATISTICS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
+STATISTICS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 _SUMS_LAYOUT = gl.NVMMASharedLayout(128, 32)
 
 
@@ -78,7 +78,7 @@ class Shared(NamedTuple):
 
 class Work(NamedTuple):
     batch: Any
-    kv_head: Any  # counting each copy of a key head, see `_heads_per_tile`
+    kv_head: Any  # counting each copy of a key head, see `heads_per_tile`
     queries: Any
     keys: Any
     key: Any
@@ -101,7 +101,7 @@ def _block_range(
 
 
 @gluon.jit
-def _work_of(tile: gl.tensor, schedule: Schedule, F: Features, QUERIES: gl.constexpr, ORDERED: gl.constexpr) -> Work:
+def work_of(tile: gl.tensor, schedule: Schedule, F: Features, QUERIES: gl.constexpr, ORDERED: gl.constexpr) -> Work:
     batch, kv_head, rank, _ = locate_tile(schedule, F.offsets_k, tile, ORDERED_BAND if ORDERED else 1)
     queries, keys = place_of(F.offsets_q, batch, F.longest_q), place_of(F.offsets_k, batch, F.longest_k)
     first, end = _block_range(F, queries, keys, rank * KEYS, QUERIES)
@@ -115,14 +115,14 @@ def _work_of(tile: gl.tensor, schedule: Schedule, F: Features, QUERIES: gl.const
 
 
 @gluon.jit
-def _first_visit(work: Work, F: Features, ORDERED: gl.constexpr) -> tuple[gl.tensor, ...]:
+def first_visit(work: Work, F: Features, ORDERED: gl.constexpr) -> tuple[gl.tensor, ...]:
     """(head, block, number of visits)."""
     visits = F.group * (work.end_block - work.first_block)
     return work.kv_head * F.group, work.end_block - 1 if ORDERED else work.first_block, visits
 
 
 @gluon.jit
-def _next_visit(
+def next_visit(
     head: gl.tensor, block: gl.tensor, work: Work, F: Features, ORDERED: gl.constexpr
 ) -> tuple[gl.tensor, ...]:
     if ORDERED:  # from the last block down, all heads at each: then neighbouring tiles visit pieces in one order
@@ -145,8 +145,8 @@ def _producer(
     turn, step = first_step(), first_step()
     tile = draw_tile(sh.mailbox, turn, schedule)
     while tile < count_tiles(schedule, F.offsets_k):
-        work = _work_of(tile, schedule, F, QUERIES, ORDERED)
-        head, block, visits = _first_visit(work, F, ORDERED)
+        work = work_of(tile, schedule, F, QUERIES, ORDERED)
+        head, block, visits = first_visit(work, F, ORDERED)
         for visit in range(visits):
             fill(sh.q, step, q_desc, work.queries, head, block * QUERIES, 2 * statistics_desc.block_type.nbytes)
             slot = slot_of(sh.q, step)  # the LSE and delta share Q's barriers
@@ -157,7 +157,7 @@ def _producer(
                 fill(sh.k, turn, k_desc, work.keys, work.kv_head // copies, work.key)
                 fill(sh.v, turn, v_desc, work.keys, work.kv_head // copies, work.key)
             fill(sh.d_out, step, d_out_desc, work.queries, head, block * QUERIES)
-            head, block = _next_visit(head, block, work, F, ORDERED)
+            head, block = next_visit(head, block, work, F, ORDERED)
             step += 1
         turn += 1
         tile = draw_tile(sh.mailbox, turn, schedule)
@@ -173,8 +173,8 @@ def _dq_writer(
     turn, step = first_step(), first_step()
     tile = receive_tile(sh.mailbox, turn, 1)
     while tile < count_tiles(schedule, F.offsets_k):
-        work = _work_of(tile, schedule, F, QUERIES, True)
-        head, block, visits = _first_visit(work, F, True)
+        work = work_of(tile, schedule, F, QUERIES, True)
+        head, block, visits = first_visit(work, F, True)
         shared_end = gl.where(work.key > 0, _block_range(F, work.queries, work.keys, work.key - KEYS, QUERIES)[1], 0)
         for _ in range(visits):
             piece = (head * blocks + work.base_block + block) * 2 + ME
@@ -188,7 +188,7 @@ def _dq_writer(
             release(staging, step)
             execute("cp.async.bulk.wait_group 0; fence.proxy.async.global;")  # store_wait covers only the reading
             gl.atomic_max(Turns + piece, work.key + KEYS, sem="release")
-            head, block = _next_visit(head, block, work, F, True)
+            head, block = next_visit(head, block, work, F, True)
             step += 1
         turn += 1
         tile = receive_tile(sh.mailbox, turn, 1)
@@ -202,7 +202,9 @@ def _peek_again(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def _mask(weights: gl.tensor, F: Features, centre: gl.tensor, first_live: gl.tensor, end_live: gl.tensor) -> gl.tensor:
+def hide_queries(
+    weights: gl.tensor, F: Features, centre: gl.tensor, first_live: gl.tensor, end_live: gl.tensor
+) -> gl.tensor:
     """`centre` is the column whose query stands at row 0's key. Rows from `first_live` to `end_live` have real keys."""
     needs_mask = (first_live > 0) | (end_live < 64)
     if F.right is not None:
@@ -237,11 +239,11 @@ def _consumer(
     turn, step = first_step(), first_step()
     tile = receive_tile(sh.mailbox, turn)
     while tile < count_tiles(schedule, F.offsets_k):
-        work = _work_of(tile, schedule, F, QUERIES, ORDERED)
+        work = work_of(tile, schedule, F, QUERIES, ORDERED)
         key = work.key + 64 * ME
         key_start, key_end = live_keys(F, work.batch, work.keys.length)
         centre = key + work.queries.length - work.keys.length
-        head, block, visits = _first_visit(work, F, ORDERED)
+        head, block, visits = first_visit(work, F, ORDERED)
         dk, dv = zero_acc(WIDTH), zero_acc(WIDTH)
         dots = start_product(acquire(sh.k, turn).slice(64 * ME, 64), acquire(sh.q, step).permute([1, 0]))
         dots = warpgroup_mma_wait(0, deps=[dots])
@@ -258,7 +260,7 @@ def _consumer(
             if F.slopes is not None:
                 exponents -= slope * distances(scores, centre - block * QUERIES)
             first_live = 0 if F.key_start is None else key_start - key
-            weights = _mask(gl.exp2(exponents), F, centre - block * QUERIES, first_live, key_end - key)
+            weights = hide_queries(gl.exp2(exponents), F, centre - block * QUERIES, first_live, key_end - key)
 
             dv = start_accumulate(weights.to(d_out.dtype), d_out, dv)
             if F.cap_input is not None:
@@ -293,7 +295,7 @@ def _consumer(
                 piece = (head * blocks + work.base_block + block) * 2 + ME
                 tma_add(sums_desc, [piece * staging.buffers.shape[0], 0], staging.buffers)
             dots = warpgroup_mma_wait(0, deps=[dots])  # left running into the next iteration, ptxas serialises all
-            head, block = _next_visit(head, block, work, F, ORDERED)
+            head, block = next_visit(head, block, work, F, ORDERED)
             step += 1
 
         release(sh.v, turn)
@@ -351,7 +353,7 @@ def backward_kernel(
         ], [4, 1], [240, 24])  # fmt: skip
 
 
-def _heads_per_tile(problem: Problem, width: int, processors: int) -> int:
+def heads_per_tile(problem: Problem, width: int, processors: int) -> int:
     """How many query heads of a group one tile visits. If not all, each part gets its own dK and dV, summed afterwards.
 
     That costs a pass over memory. It pays when Q, dO and dQ of the whole group overflow L2, or tiles are too few.
@@ -375,7 +377,7 @@ def backward(
     turns = None
     if problem.deterministic:
         turns = allocate(q, (problem.heads, workspace.blocks, 2), torch.int32, zeroed=True)
-    members, keys, seq_q, seq_k = _heads_per_tile(problem, width, processors), KEYS.value, problem.seq_q, problem.seq_k
+    members, keys, seq_q, seq_k = heads_per_tile(problem, width, processors), KEYS.value, problem.seq_q, problem.seq_k
     heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
     plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, keys)
     dk, dv = (allocate(x, (*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
@@ -383,7 +385,7 @@ def backward(
         backward_kernel, (min(processors, blocks * heads),),
         describe(q, seq_q, queries, width), describe(k, seq_k, keys, width), describe(v, seq_k, keys, width),
         describe(d_out, seq_q, queries, width),
-        Descriptor(statistics, statistics.shape, [1], [queries], _STATISTICS_LAYOUT),
+        Descriptor(statistics, statistics.shape, [1], [queries], STATISTICS_LAYOUT),
         describe(dk, seq_k, 64, width), describe(dv, seq_k, 64, width),
         Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
         heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(seq_k, keys),

@@ -54,7 +54,7 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def _work_of(tile: gl.tensor, schedule: Schedule, F: Features, rings: Rings) -> Work:
+def work_of(tile: gl.tensor, schedule: Schedule, F: Features, rings: Rings) -> Work:
     """A tile that sees no key still visits one block, all masked, which keeps every partition in step."""
     ROWS: gl.constexpr = 64 * rings.q.full.shape[0]
     KEYS: gl.constexpr = rings.k.buffers.shape[3]
@@ -81,7 +81,7 @@ def _producer(
     tiles, turn, step = count_tiles(schedule, F.offsets_q), first_step(), first_step()
     tile = draw_tile(rings.mailbox, turn, schedule)
     while tile < tiles:
-        work = _work_of(tile, schedule, F, rings)
+        work = work_of(tile, schedule, F, rings)
         kv_head = work.head // F.group
         fill(rings.k, step, k_desc, work.keys, kv_head, work.last_block * KEYS)
         for i in gl.static_range(CONSUMERS):
@@ -176,7 +176,7 @@ def _consumer(
     tiles, turn, step = count_tiles(schedule, F.offsets_q), first_step(), first_step()
     tile = receive_tile(rings.mailbox, turn)
     while tile < tiles:
-        work = _work_of(tile, schedule, F, rings)
+        work = work_of(tile, schedule, F, rings)
         row = work.row + 64 * ME
         position, slope = row + work.keys.length - work.queries.length, slope_of(F, work.batch, work.head) / F.unit
 
