@@ -1,7 +1,8 @@
 """Repairs that Triton's interpreter needs to run the kernels correctly. They hold only during our own launches.
 
 The interpreter keeps bfloat16 as raw 16-bit integers and does integer arithmetic on them, truncates where a GPU
-rounds, and in 3.6 cannot take a loop bound from a tensor under numpy 2.4. All its private names are used here alone.
+rounds, broadcasts a comparison of scalars as integers (which 3.9 refuses as a mask), and in 3.6 cannot take a loop
+bound from a tensor under numpy 2.4. All its private names are used here alone.
 """
 
 import contextlib
@@ -33,7 +34,8 @@ def _round_to_bfloat16(data: Any) -> Any:
 
 @contextlib.contextmanager
 def repaired() -> Iterator[None]:
-    cast, dot, patch_tensor = _Builder.cast_impl, _Builder.create_dot, interpreter._patch_lang_tensor
+    cast, dot, splat = _Builder.cast_impl, _Builder.create_dot, _Builder.create_splat
+    patch_tensor = interpreter._patch_lang_tensor
 
     def new_cast(self: Any, x: Any, dtype: Any, *_rounding: Any) -> Any:
         x = _widen(x)
@@ -42,13 +44,18 @@ def repaired() -> Iterator[None]:
     def new_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
         return dot(self, _widen(a), _widen(b), *rest)
 
+    def new_splat(self: Any, block: Any, x: Any) -> Any:
+        return splat(self, block, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == np.bool_ else x)
+
     def new_patch_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     with (
         _lock,
-        mock.patch.multiple(_Builder, cast_impl=new_cast, create_fp_to_fp=new_cast, create_dot=new_dot),
+        mock.patch.multiple(
+            _Builder, cast_impl=new_cast, create_fp_to_fp=new_cast, create_dot=new_dot, create_splat=new_splat
+        ),
         mock.patch.object(interpreter, "_patch_lang_tensor", new_patch_tensor),
         np.errstate(all="ignore"),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
