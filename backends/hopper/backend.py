@@ -11,6 +11,7 @@ from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 from ..support.layout import aligned, with_aligned_operands
 from ..support.packing import clear_gradient_tails, clear_result_tails
 from ..triton.launch import INTERPRETED
+from ..triton.replay import replay_backward, replay_forward
 from . import wide_backward
 from .backward import backward
 from .compat import TESTED
@@ -29,12 +30,13 @@ class Hopper(Backend):
         return Found(triton.__version__)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        out, lse, _ = forward(problem, with_aligned_operands(tensors), self.processors)
-        return clear_result_tails(Forward(out, lse if problem.needs_lse else None), tensors.cu_seqlens_q)
+        result = replay_forward(forward, problem, with_aligned_operands(tensors), self.processors)
+        return clear_result_tails(result, tensors.cu_seqlens_q)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
         run = backward if max(problem.dim, problem.dim_v) <= 128 else wide_backward.backward
-        gradients = run(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse, self.processors)
+        operands = with_aligned_operands(tensors)
+        gradients = replay_backward(run, problem, operands, saved, aligned(d_out), d_lse, self.processors)
         return clear_gradient_tails(gradients, tensors)
