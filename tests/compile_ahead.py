@@ -8,6 +8,7 @@ This needs a process without TRITON_INTERPRET. To print what some calls build:
 
 import contextlib
 import json
+import os
 import pathlib
 import re
 import subprocess
@@ -22,6 +23,10 @@ from triton.backends.compiler import GPUTarget
 
 from attnhub._inspection import checked_call
 from attnhub.conformance.case import Case, Inputs
+from attnhub.registry import probing
+from attnhub.registry.records import registry
+from attnhub.registry.targets import resolve
+from attnhub.routing.eligibility import Demand, objections
 
 _BARE = Case(queries=(1024,), heads=4, kv_heads=2, causal=True, return_lse=False)
 _BANDED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
@@ -104,11 +109,16 @@ def launch_call(backend, q, k, v, keywords, backward=True):
         backend.backward(problem, tensors, saved, saved.out, saved.lse if problem.lse_grad else None)
 
 
-def launch_case(backend, case, backward=True):
+def _inputs(case):
     inputs = Inputs(case, torch.device("meta"))
     for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"):
         if x is not None and case.call != "cache":
             x.requires_grad_()
+    return inputs
+
+
+def launch_case(backend, case, backward=True):
+    inputs = _inputs(case)
     launch_call(backend, inputs.q, inputs.k, inputs.v, inputs.keywords, backward)
 
 
@@ -127,6 +137,7 @@ def resources(kernel):
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
         "spill": int(spill[1]),
         "matrix": matrix and matrix[0],
     }
@@ -142,19 +153,101 @@ def is_serialised(kernel):
         return "serialized" in subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
 
 
+def problem_of(case):
+    inputs = _inputs(case)
+    return checked_call(inputs.q, inputs.k, inputs.v, inputs.keywords)[0]
+
+
+def declared_passes(name, architecture, case):
+    """The passes of the case that the backend's record promises on this architecture."""
+    record, demand = registry().records[name], Demand(problem_of(case))
+    limits = probing.declared(name, resolve(architecture)).limits
+    return [p for p in ("forward", "backward") if not any(objections(record, limits, demand, p, forced=True))]
+
+
+def _launch_declared(name, architecture, case):
+    passes = declared_passes(name, architecture, case)
+    if "forward" in passes:
+        launch_case(make_backend(name, architecture), case, case.grad and "backward" in passes)
+
+
+def portable_backend(architecture):
+    return "triton-cuda" if architecture.startswith("sm_") else "triton-rocm"
+
+
+def build(name, architecture, case):
+    """The resources of each kernel that the case launches."""
+    with compiling_for(architecture) as built:
+        _launch_declared(name, architecture, case)
+    rows = [resources(kernel) for kernel in built]
+    for kernel, row in zip(built, rows, strict=True):
+        if name == "triton-hopper" and row["matrix"]:
+            row["serialised"] = is_serialised(kernel)
+    return rows
+
+
+class _Stop(Exception):
+    pass
+
+
+def allocate(architecture, case, tf32=False):
+    """(name, bytes of shared memory) of each tiled portable kernel that the case launches.
+
+    Four times as fast as `build`: the compiler stops after laying out shared memory, before it lowers to LLVM.
+    """
+    from triton._C.libtriton import amd, nvidia
+
+    vendor, allocations, run = nvidia if architecture.startswith("sm_") else amd, [], triton.JITFunction.run
+    compiler = type(triton.compiler.make_backend(StubDriver(architecture).target))
+    add_stages = compiler.add_stages
+
+    def stop(passes, *_):
+        raise _Stop(passes)
+
+    def add_stages_that_stop(self, stages, *rest):
+        add_stages(self, stages, *rest)
+        lower = stages["llir"]
+
+        def lay_out(module, metadata):
+            try:
+                lower(module, metadata)
+            except _Stop as stopped:
+                stopped.args[0].run(module, "lay_out")
+                raise _Stop(module.get_int_attr("ttg.shared")) from None
+
+        stages["llir"] = lay_out
+
+    def allocate_only(self, *arguments, warmup, **options):
+        if "num_stages" in options:
+            try:
+                shared = run(self, *arguments, warmup=True, **options).metadata.shared  # if this process has built it
+            except _Stop as stopped:
+                shared = stopped.args[0]
+            allocations.append((self.__name__, shared))
+
+    precision = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        with (
+            compiling_for(architecture),
+            mock.patch.object(triton.JITFunction, "run", allocate_only),
+            mock.patch.dict(os.environ, TRITON_ALWAYS_COMPILE="1"),
+            mock.patch.object(compiler, "add_stages", add_stages_that_stop),
+            mock.patch.object(vendor.passes.ttgpuir, "add_to_llvmir", stop),
+        ):
+            _launch_declared(portable_backend(architecture), architecture, case)
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = precision
+    return allocations
+
+
 def main(name, architecture, *calls):
-    backend = make_backend(name, architecture)
     for call in calls:
         variant, dtype, dim, *dim_v = call.split("-")
         sizes = {"dtype": getattr(torch, dtype), "dim": int(dim), "dim_v": int(dim_v[0]) if dim_v else None}
-        with compiling_for(architecture) as built:
-            for case in VARIANTS[variant]:
-                launch_case(backend, replace(case, **sizes), backward=name != "triton-hopper" or int(dim) <= 128)
-        for kernel in built:
-            row = {"call": call} | resources(kernel)
-            if name == "triton-hopper" and row["matrix"]:
-                row["serialised"] = is_serialised(kernel)
-            print(json.dumps(row), flush=True)
+        for case in VARIANTS[variant]:
+            for row in build(name, architecture, replace(case, **sizes)):
+                print(json.dumps({"call": call} | row), flush=True)
 
 
 if __name__ == "__main__":
