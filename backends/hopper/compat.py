@@ -5,12 +5,17 @@ Gluon is experimental, so the backend runs only on the versions in TESTED.
 
 from typing import Any
 
+import triton
+from packaging.version import Version
 from triton._C.libtriton import ir
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 TESTED = ">=3.6,<3.10"
+
+# From 3.9 on, each product gets its own copy of an operand in registers, even where several share it.
+COPIES_OPERANDS = Version(triton.__version__).release >= (3, 9)
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
