@@ -3,6 +3,8 @@
 The names in `__all__`, and the modules that the docs name, are the public API. Everything else is private.
 """
 
+import importlib as _importlib
+import typing as _typing
 from pathlib import Path as _Path
 
 # In a checkout, backends/ and configs/ lie beside this package. An installed copy holds them inside.
@@ -10,38 +12,55 @@ if not (_Path(__file__).parent / "backends").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
 from attnhub._api import attention, kvcache_attention, varlen_attention
-from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError
-from attnhub._inspection import capabilities, explain
+from attnhub._errors import BackendFailureWarning, RoutesWarning, SlowPathWarning, UnsupportedError
+from attnhub._inspection import benchmark, capabilities, explain
 from attnhub._merge import merge
 from attnhub.routing.decision import Decision
 from attnhub.routing.override import use_backend
 from attnhub.routing.recording import record
+
+if _typing.TYPE_CHECKING:
+    from attnhub.integrations.diffusers import register_diffusers
+    from attnhub.integrations.sdpa import patch_sdpa, scaled_dot_product_attention
+    from attnhub.integrations.transformers import register_transformers
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendFailureWarning",
     "Decision",
+    "RoutesWarning",
     "SlowPathWarning",
     "UnsupportedError",
     "attention",
+    "benchmark",
     "capabilities",
     "explain",
     "kvcache_attention",
     "merge",
+    "patch_sdpa",
     "record",
+    "register_diffusers",
+    "register_transformers",
+    "scaled_dot_product_attention",
     "use_backend",
     "varlen_attention",
 ]
 
+# Imported on first use, which keeps `import attnhub` quick.
+_LAZY_MODULES = ("distributed", "flash_attn", "plugin")
+_LAZY_NAMES = {
+    "patch_sdpa": "sdpa",
+    "scaled_dot_product_attention": "sdpa",
+    "register_diffusers": "diffusers",
+    "register_transformers": "transformers",
+}
 
-def __getattr__(name: str) -> object:
-    import importlib
 
-    if name in ("flash_attn", "distributed"):
-        return importlib.import_module(f"attnhub.{name}")
-    homes = {"register_transformers": "transformers", "register_diffusers": "diffusers"}
-    homes |= {"scaled_dot_product_attention": "sdpa", "patch_sdpa": "sdpa"}
-    if name in homes:
-        return getattr(importlib.import_module(f"attnhub.integrations.{homes[name]}"), name)
-    raise AttributeError(f"module 'attnhub' has no attribute {name!r}")
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"attnhub.{name}")
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module 'attnhub' has no attribute {name!r}")
+    found = globals()[name] = getattr(_importlib.import_module(f"attnhub.integrations.{_LAZY_NAMES[name]}"), name)
+    return found

@@ -11,57 +11,92 @@ from attnhub.routing.decision import Decision
 
 # Relative to the largest true value. Far above rounding, so that an alarm means a fault; `attnhub verify` is strict.
 _TOLERANCE = {torch.bfloat16: 2**-4, torch.float16: 2**-5, torch.float32: 2**-10, torch.float64: 2**-30}
+_CANCELLED = 2**-6  # a sum that cancels keeps the rounding of its terms, so it counts as this share of them
 
 
 def check_forward(decision: Decision, method: str, tensors: Tensors | CacheTensors, result: Forward) -> None:
-    if reference := _reference(decision, decision.forward):
-        truth = getattr(reference, method)(decision._route.problem, tensors)
-        _compare(decision, decision.forward, "output", result.out, truth.out)
-        if result.lse is not None:
-            _compare(decision, decision.forward, "LSE", result.lse, truth.lse, noise=1.0)
+    name = decision.forward
+    if not (reference := _reference(decision, name)):
+        return
+    slots = _new_slots(tensors) if isinstance(tensors, CacheTensors) else None
+    appended = [cache[slots] for cache in tensors[1:3]] if slots else []  # the fallback writes these slots again
+    truth = getattr(reference, method)(decision._route.problem, tensors)
+    for what, got, cache in zip(("appended keys", "appended values"), appended, tensors[1:3], strict=False):
+        _compare(decision, name, what, got, cache[slots], _largest(cache[slots]))
+    if _draws_the_same_mask(decision, name):
+        terms = _largest(tensors.v) if isinstance(tensors, Tensors) else 0.0  # unused slots may hold anything
+        _compare(decision, name, "output", result.out, truth.out, max(_largest(truth.out), terms * _CANCELLED))
+    if result.lse is not None:  # row by row: one that a bias all but hides has a huge LSE
+        _compare(decision, name, "LSE", result.lse, truth.lse, truth.lse.nan_to_num(0, 0, 0).abs().clamp(min=1))
 
 
 def check_backward(
     decision: Decision, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None, gradients: Gradients
 ) -> None:
-    if decision.backward and (reference := _reference(decision, decision.backward)):
-        problem = decision._route.problem
-        truth = reference.backward(problem, tensors, saved, d_out, d_lse)
-        # A gradient can cancel to 0, which leaves only the rounding of its terms.
-        terms = _largest(d_out) * _largest(tensors.v) * max(1, abs(problem.scale) * max(map(_largest, tensors[:2])))
-        for name, got, wanted in zip(Gradients._fields, gradients, truth, strict=True):
-            if got is not None and wanted is not None:
-                _compare(decision, decision.backward, f"gradient of {name}", got, wanted, noise=terms / 64)
+    name, problem = decision.backward, decision._route.problem
+    if not (name and (reference := _reference(decision, name)) and _draws_the_same_mask(decision, name)):
+        return
+    truth = reference.backward(problem, tensors, saved, d_out, d_lse)
+    q, k, v, incoming = map(_largest, (*tensors[:3], d_out))
+    of_scores = incoming * v + (0 if d_lse is None else _largest(d_lse))
+    terms = of_scores * abs(problem.scale) * k, of_scores * abs(problem.scale) * q, incoming, of_scores, of_scores
+    # A kernel holds the scores' gradients in the input dtype, where a loss scale makes them overflow on purpose.
+    may_overflow = of_scores * problem.dim_v > torch.finfo(problem.dtype).max
+    for what, got, wanted, term in zip(Gradients._fields, gradients, truth, terms, strict=True):
+        if got is not None and wanted is not None:
+            got = torch.where(got.isfinite(), got, wanted.to(got.dtype)) if may_overflow else got
+            _compare(decision, name, f"gradient of {what}", got, wanted, max(_largest(wanted), term * _CANCELLED))
 
 
 def _reference(decision: Decision, name: str) -> Backend | None:
-    """The fallback, unless it ran the call itself or cannot draw the same dropout mask."""
+    """The fallback, unless it ran the call itself."""
     route = decision._route
-    has_own_mask = route.problem.dropout_p and registry().records[name].dropout != "seeded"
-    if name == fallback().name or route.problem.is_empty or has_own_mask:
+    return (
+        None if name == fallback().name or route.problem.is_empty else installed(fallback().name, route.target).backend
+    )
+
+
+def _draws_the_same_mask(decision: Decision, name: str) -> bool:
+    """attnhub's own kernels share one dropout mask. A plugin may make another from the same seed."""
+    record = registry().records[name]
+    is_ours = record.dropout == "seeded" and record.adapter.startswith("attnhub.backends.")
+    return is_ours or not decision._route.problem.dropout_p
+
+
+def _new_slots(tensors: CacheTensors) -> tuple[Tensor, Tensor] | None:
+    """The page and slot of each appended token. The values checks have refused any overflow."""
+    if tensors.k_new is None:
         return None
-    return installed(fallback().name, route.target).backend
+    held, offsets, page_size = tensors.cache_lengths.long(), tensors.cu_seqlens_q, tensors.k_cache.shape[1]
+    counts = torch.where(held < 0, 0, tensors.k_new.shape[1] if offsets is None else offsets.diff().long())
+    sequence = torch.repeat_interleave(counts)
+    position = torch.arange(len(sequence), device=held.device) + (held + counts - counts.cumsum(0))[sequence]
+    if tensors.page_table is None:
+        return sequence, position
+    return tensors.page_table[sequence, position // page_size].long(), position % page_size
 
 
 def _largest(x: Tensor) -> float:
-    return float(x.nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
+    return float(x.detach().nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
 
 
-def _compare(decision: Decision, name: str, what: str, got: Tensor, truth: Tensor, noise: float = 0.0) -> None:
+def _compare(decision: Decision, name: str, what: str, got: Tensor, truth: Tensor, size: float | Tensor) -> None:
     problem = decision._route.problem
     may_use_tf32 = got.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tolerance = _TOLERANCE[torch.float16 if problem.dtype == torch.float32 and may_use_tf32 else problem.dtype]
-    allowed = tolerance * max(_largest(truth), noise) + torch.finfo(got.dtype).tiny
-    # Where NaN in the inputs spreads depends on a kernel's tiles, so with NaN in both only the finite values count.
-    spreads = bool(truth.isnan().any()) and bool(got.isnan().any())
-    is_wrong = ~torch.isclose(got, truth.to(got.dtype), rtol=0, atol=allowed)
-    if spreads:
-        is_wrong &= ~(got.isnan() | truth.isnan())
+    dtype = torch.float16 if problem.dtype == torch.float32 and may_use_tf32 else problem.dtype
+    # The gradient of a bias or of sinks may be narrower than q.
+    allowed = max(_TOLERANCE[dtype], 2 * torch.finfo(got.dtype).eps) * size + torch.finfo(got.dtype).tiny
+    truth = truth.to(got.dtype)
+    is_wrong = (got != truth) & ~((got - truth).abs() <= allowed)
+    # How far NaN or infinity in the inputs spreads depends on a kernel's tiles. If both have some, the rest counts.
+    lost_here, lost_there = (~x.isfinite() & ((x != -torch.inf) | (what != "LSE")) for x in (got, truth))
+    if lost_here.any() and lost_there.any():
+        is_wrong &= ~(lost_here | lost_there)
     if is_wrong.any():
         at = tuple(is_wrong.nonzero()[0].tolist())
         raise RuntimeError(
             f"ATTNHUB_CHECK: {name} disagrees with {fallback().name} on the {what} of this call ({problem}, on "
             f"{decision._route.target.gpu}): {int(is_wrong.sum())} of {got.numel()} values differ by more than "
-            f"{allowed:.3g}; at {at} it has {float(got[at]):.6g} for {float(truth[at]):.6g}. "
+            f"rounding; at {at} it has {float(got[at]):.6g} for {float(truth[at]):.6g}. "
             f"ATTNHUB_BACKEND=-{name} avoids it. The whole call: {problem!r}"
         )

@@ -48,7 +48,7 @@ def backward(decision: Decision, tensors: Tensors, saved: Forward, d_out: Tensor
     d_lse = None if d_lse is None else d_lse.contiguous()
     try:
         run = route.backward_backend.backward
-        gradients = _on_device(route.device, run, route.problem, tensors, saved, d_out, d_lse)
+        gradients = _run(decision, "backward", run, route.problem, tensors, saved, d_out, d_lse)
     except Exception as error:
         if route.problem.dropout_p:  # no other backend can draw the same mask
             raise
@@ -65,10 +65,9 @@ def _serve(decision: Decision, method: str, tensors: Tensors | CacheTensors) -> 
     if route.is_slow_path:
         selector.warn_of_slow_path(decision)
     try:
-        out, lse, rng_state = _on_device(route.device, getattr(route.forward_backend, method), route.problem, tensors)
+        out, lse, rng_state = _run(decision, "forward", getattr(route.forward_backend, method), route.problem, tensors)
     except Exception as error:
         return _serve(selector.after_failure(decision, "forward", error), method, tensors)
-    recording.note(decision)
     result = Forward(_canonical(out), _canonical(lse) if route.problem.needs_lse else None, rng_state)
     if values.checking_requested(route.device):
         from attnhub._crosscheck import check_forward
@@ -94,8 +93,12 @@ def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def _on_device(device: torch.device, run: Callable[..., _Result], *arguments: Any) -> _Result:
-    if device.type != "cuda" or device.index == current_cuda_device():
+def _run(decision: Decision, pass_: str, run: Callable[..., _Result], *arguments: Any) -> _Result:
+    device = decision._route.device
+    if device.type == "cuda" and device.index != current_cuda_device():
+        with torch.cuda.device(device):
+            return _run(decision, pass_, run, *arguments)
+    if not recording.is_watched():
         return run(*arguments)
-    with torch.cuda.device(device):
+    with recording.watching(decision, pass_):
         return run(*arguments)

@@ -18,6 +18,10 @@ class BackendFailureWarning(UserWarning):
     """A kernel failed to build or launch, and another backend took over."""
 
 
+class RoutesWarning(UserWarning):
+    """A table of measured routes is damaged, stale or from another GPU, so that the shipped routes apply."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called into attnhub, however deep in attnhub or torch this runs."""
     frame, level = inspect.currentframe(), 1

@@ -15,6 +15,7 @@ from attnhub.routing import selector
 from attnhub.routing.decision import Decision
 
 if TYPE_CHECKING:
+    from attnhub.bench.report import Benchmark
     from attnhub.registry.report import Capabilities
 
 
@@ -44,7 +45,17 @@ def explain(
     from attnhub.registry.targets import resolve
 
     problem, _, options = checked_call(q, k, v, keywords)
-    return selector.decide(problem, resolve(q.device if gpu is None and not q.is_meta else gpu), options.choice)
+    return selector.preview(problem, resolve(q.device if gpu is None and not q.is_meta else gpu), options.choice)
+
+
+def benchmark(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> "Benchmark":
+    """Time this very call on every eligible backend and on `auto`: forward, and forward plus backward.
+
+    The keywords are those of any of the three calls; `backend` narrows the field. The result prints as a table.
+    """
+    from attnhub.bench.report import benchmark_call
+
+    return benchmark_call(q, k, v, keywords)
 
 
 def function_for(keywords: dict[str, Any]) -> Callable[..., Any]:

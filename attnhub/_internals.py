@@ -5,6 +5,7 @@ The SDPA adapters also call private aten operators, which the conformance suite 
 
 import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,12 @@ def environment_reader(name: str) -> Callable[[], str]:
     return read
 
 
+def switch_reader(name: str) -> Callable[[], bool]:
+    """Returns a function that says whether a variable is set to anything but a word for off."""
+    data, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
+    return lambda: key in data and os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
     """Whether nothing is tracing or intercepting operators, so that a call may skip the dispatcher."""
     return not (
@@ -38,6 +45,19 @@ def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
 def current_cuda_device() -> int:
     """torch.cuda.current_device() without its check that CUDA has started, which a CUDA tensor proves."""
     return torch._C._cuda_getDevice()
+
+
+def idle_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only torch.func needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_view(x: Tensor) -> bool:

@@ -12,7 +12,13 @@ from torch import Tensor
 from attnhub import _dispatch
 from attnhub._errors import UnsupportedError
 from attnhub._inputs import CacheTensors, Options, Tensors
-from attnhub._internals import activation_memory_budget, is_batched_gradient, is_plain_eager, is_transformed
+from attnhub._internals import (
+    activation_memory_budget,
+    direct_apply,
+    is_batched_gradient,
+    is_plain_eager,
+    is_transformed,
+)
 from attnhub._problem import Problem, describe
 from attnhub.checks.calls import refuse_tangents
 from attnhub.checks.tensors import statistics_dtype
@@ -33,7 +39,7 @@ def attend_eagerly(problem: Problem, tensors: Tensors, options: Options) -> tupl
     if not options.grad:
         return _dispatch.forward(problem, tensors, options)[0][:2]
     differentiable = tensors[: _DIFFERENTIABLE if options.bias_grad or options.sinks_grad else 3]
-    results = _EagerAttention.apply((problem, tensors, options), *differentiable)
+    results = _apply_eagerly((problem, tensors, options), *differentiable)
     return results if options.returns_lse else (results, None)
 
 
@@ -82,6 +88,9 @@ class _EagerAttention(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return None, *_dispatch.backward(*arguments)
         return None, *_NoSecondDerivative.apply(arguments, d_out, d_lse, *inputs[:_DIFFERENTIABLE])
+
+
+_apply_eagerly = direct_apply(_EagerAttention)
 
 
 class _NoSecondDerivative(torch.autograd.Function):

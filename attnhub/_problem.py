@@ -47,6 +47,7 @@ class Problem(NamedTuple):
     mask_shape: tuple[int, ...] | None = None
     equal_lengths: bool = False  # every sequence is known to have as many queries as keys
     traced: bool = False  # the call came through the torch op, as under torch.compile
+    strided: bool = False  # q is not contiguous
     page_size: int | None = None
     packed_queries: bool = False
     cache_starts: bool = False
@@ -81,6 +82,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def kind_of(problem: Problem) -> Problem:
+    """The problem without what changes from one step of a model to the next."""
+    return problem._replace(
+        batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, equal_lengths=False, scale=float(problem.scale > 0),
+        bias_shape=problem.bias_shape and (), mask_shape=problem.mask_shape and (),
+    )  # fmt: skip
+
+
 def describe(tensors: Tensors, options: Options, traced: bool = False) -> Problem:
     q, k, v, bias, sinks, slopes, mask, key_start, key_end, offsets_q, offsets_k, _ = tensors
     call: CallKind
@@ -98,7 +107,7 @@ def describe(tensors: Tensors, options: Options, traced: bool = False) -> Proble
         options.grad, options.bias_grad, options.sinks_grad, options.lse_grad,
         key_start is not None or key_end is not None,
         None if bias is None else tuple(bias.shape), None if bias is None else bias.dtype,
-        None if mask is None else tuple(mask.shape), equal_lengths, traced,
+        None if mask is None else tuple(mask.shape), equal_lengths, traced, not q.is_contiguous(),
     )  # fmt: skip
 
 

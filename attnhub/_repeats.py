@@ -30,7 +30,8 @@ def attend_if_plain(q: Any, k: Any, v: Any, backend: Any, scalars: tuple[Any, ..
     try:
         key = (
             q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device, q.layout, k.layout,
-            v.layout, torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
+            v.layout, q.stride(),
+            torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
             torch.are_deterministic_algorithms_enabled(), choice_in_force(backend), scalars, *map(type, scalars),
         )  # fmt: skip
         known = _checked.get(key)

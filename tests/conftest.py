@@ -6,7 +6,8 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
-os.environ.pop("ATTNHUB_BACKEND", None)
+for variable in "ATTNHUB_BACKEND", "ATTNHUB_ROUTES", "ATTNHUB_LOG":
+    os.environ.pop(variable, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -14,6 +15,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _shared_gpu():
+    """Parallel workers share one GPU, so none may sit on what a large test left in its allocator."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 def pytest_collection_modifyitems(items):

@@ -58,8 +58,8 @@ SINKS = {"sinks": torch.empty(8, device="meta")}
         ("fa3,auto", SINKS, "triton-cuda", "default"),
         ("-fa2", {}, "fa3", "default"),
         ("- FA2, -fa3", {}, "sdpa-flash", "default"),
-        ("-sdpa-flash,sdpa", {}, "sdpa-cudnn", "forced"),
-        ("sdpa,-sdpa-flash,-cudnn", {}, "sdpa-efficient", "forced"),
+        ("-sdpa-flash,sdpa", {}, "sdpa-efficient", "forced"),
+        ("sdpa,-sdpa-flash,-efficient", {}, "sdpa-cudnn", "forced"),
     ],
 )
 @pytest.mark.parametrize("way", ["argument", "use_backend", "variable"])

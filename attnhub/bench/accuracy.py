@@ -33,6 +33,12 @@ def sample_truth(problem: Problem, call: Call, d_out: Tensor | None) -> Sample |
     if problem.dropout_p or problem.appends or problem.packed_queries or problem.is_empty:
         return None
     q, k, v, keywords = call
+    if keywords.get("layout") == "bhsd":
+        transposed = Call(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), keywords | {"layout": "bshd"})
+        sample = sample_truth(problem, transposed, None if d_out is None else d_out.transpose(1, 2))
+        assert sample is not None
+        (sequence, tokens, group), dq = sample.index, None if sample.dq is None else sample.dq.transpose(0, 1)
+        return Sample((sequence, group, tokens), sample.out.transpose(0, 1), dq)
     last, heads = problem.batch - 1, slice(problem.heads - problem.heads // problem.kv_heads, None)
     keywords = {name: x for name, x in keywords.items() if x is not None and not name.startswith(("cu_", "max_"))}
     if problem.call == "packed":

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from attnhub._errors import UnsupportedError, summarize
-from attnhub._inspection import checked_call, explain, function_for
+from attnhub._inspection import checked_call, function_for
 from attnhub.bench import timing, work
 from attnhub.bench.accuracy import sample_truth
 from attnhub.bench.baselines import BASELINES, Attend
 from attnhub.bench.workloads import Call
 from attnhub.registry.probing import installed
-from attnhub.registry.records import registry
+from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import Data
 from attnhub.registry.targets import target_of
 from attnhub.routing.choice import exactly
+from attnhub.routing.decision import Decision
+from attnhub.routing.planning import REPEATS
+from attnhub.routing.recording import record
 
 Mode = Literal["forward", "training"]
 
@@ -37,8 +40,13 @@ class Measurement(Data):
 def available_backends(device: torch.device) -> list[str]:
     """Those worth timing: an interpreted kernel is not."""
     target = target_of(device)
-    records = [record for record in registry().records.values() if not (record.interpretable and target.interprets)]
-    return [record.name for record in records if not installed(record.name, target).reason]
+    records = [each for each in registry().records.values() if not (each.interpretable and target.interprets)]
+    return [each.name for each in records if not installed(each.name, target).reason]
+
+
+def worth_timing(names: list[str], device: torch.device) -> list[str]:
+    """On a GPU the fallback always comes last, and takes minutes to show it."""
+    return [name for name in names if device.type != "cuda" or name != fallback().name]
 
 
 def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> list[Measurement]:
@@ -51,14 +59,19 @@ def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> l
     steps: dict[str, timing.Step] = {}
     calls_per_step = 1
     for name in contenders:
+        leaves_a_choice = name not in BASELINES and name not in registry().records
         try:
-            attend, route = (BASELINES[name](problem, call), None) if name in BASELINES else _through_hub(name, call)
+            attend = BASELINES[name](problem, call) if name in BASELINES else _through_hub(name, call)
 
             def step(attend: Attend = attend) -> tuple[Tensor, Tensor | None]:
                 out = attend()
                 return out, torch.autograd.grad(out, leaves, d_out)[0] if leaves else None
 
-            results = step()
+            for _ in range(REPEATS - 1 if leaves_a_choice else 0):  # lets the route settle
+                step()
+            with record() as decisions:
+                results = step()
+            route = _route_of(decisions[0]) if leaves_a_choice else None
             error = None if truth is None else truth.error(*results)
             del results
             peak = timing.peak_bytes(step, device)
@@ -92,22 +105,26 @@ def measuring_on(device: torch.device) -> Iterator[None]:
         torch.random.fork_rng([device] if is_cuda else []),
         torch.inference_mode(False),
         torch.enable_grad(),
+        # A model hands over to autograd's thread once for all its layers. Here it would be once a call.
+        torch.autograd.set_multithreading_enabled(False),
     ):
         yield
 
 
-def _through_hub(name: str, call: Call) -> tuple[Attend, str | None]:
+def _through_hub(name: str, call: Call) -> Attend:
     q, k, v, keywords = call
     function = function_for(keywords)
     keywords = keywords | {"backend": exactly(name) if name in registry().records else name}
-    decision = explain(q, k, v, **keywords)
-    route = " + ".join(dict.fromkeys(filter(None, (decision.forward, decision.backward))))
 
     def attend() -> Tensor:
         result = function(q, k, v, **keywords)
         return result[0] if isinstance(result, tuple) else result
 
-    return attend, None if route == name else route
+    return attend
+
+
+def _route_of(decision: Decision) -> str:
+    return " + ".join(dict.fromkeys(filter(None, (decision.forward, decision.backward))))
 
 
 def _with_own_leaves(call: Call, mode: Mode) -> tuple[Call, list[Tensor]]:

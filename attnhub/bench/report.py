@@ -1,7 +1,15 @@
-"""Measurements as text."""
+"""Measurements as text, and `attnhub.benchmark`."""
 
-from attnhub.bench.compare import Measurement
+from typing import Any, get_args
+
+from torch import Tensor
+
+from attnhub._inspection import checked_call
+from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on
+from attnhub.bench.workloads import Call
 from attnhub.registry.schema import Data
+from attnhub.registry.targets import target_of
+from attnhub.routing.choice import parse
 
 HEADINGS = ("backend", "pass", "ms", "speed", "peak MiB", "error", "")
 
@@ -23,13 +31,27 @@ class Benchmark(Data):
     __repr__ = __str__
 
 
+def benchmark_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Benchmark:
+    problem, tensors, _ = checked_call(q, k, v, keywords)
+    if q.is_meta:
+        raise ValueError("q is a meta tensor, but benchmark() runs the call: pass real tensors, or use explain()")
+    text = keywords.get("backend") or "auto"
+    names = [name for name in available_backends(q.device) if any(name in entry.names for entry in parse(text))]
+    # The checked tensors are in the usual layout and in autocast's dtype, with their strides as they were.
+    call = Call(*tensors[:3], {name: value for name, value in keywords.items() if name != "layout"})
+    modes: tuple[Mode, ...] = ("forward",) if problem.call == "cache" else get_args(Mode)
+    with measuring_on(q.device):
+        found = [each for mode in modes for each in compare(call, dict.fromkeys([text, *names]), mode, rounds=5)]
+    return Benchmark(call=str(problem), gpu=str(target_of(q.device).gpu), measurements=found)
+
+
 def table_rows(measurements: list[Measurement]) -> list[tuple[str, ...]]:
     """The timed contenders of each pass, fastest first."""
     timed = sorted((m for m in measurements if m.ms is not None), key=lambda m: (m.mode, m.ms))
-    return [
-        (
-            m.backend, m.mode, f"{m.ms:.4g}", f"{m.gbps:.4g} GB/s" if m.tflops is None else f"{m.tflops:.3g} TFLOP/s",
-            "-" if m.peak_mib is None else f"{m.peak_mib:.0f}", "-" if m.error is None else f"{m.error:.1e}", m.route or "",
-        )
-        for m in timed
-    ]  # fmt: skip
+    return [_row(measurement) for measurement in timed]
+
+
+def _row(m: Measurement) -> tuple[str, ...]:
+    speed = f"{m.gbps:.4g} GB/s" if m.tflops is None else f"{m.tflops:.3g} TFLOP/s"
+    peak, error = "-" if m.peak_mib is None else f"{m.peak_mib:.0f}", "-" if m.error is None else f"{m.error:.1e}"
+    return m.backend, m.mode, f"{m.ms:.4g}", speed, peak, error, m.route or ""

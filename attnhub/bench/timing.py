@@ -10,11 +10,14 @@ from typing import TypeVar
 
 import torch
 
+from attnhub._internals import idle_gpu
+
 _Key = TypeVar("_Key")
 Step = Callable[[], object]
 
 _BURST_MS = 12.0
 _GRAPH_CALLS = 10
+_IDLE_CYCLES = 6_000_000  # about 3 ms
 
 
 def race(steps: dict[_Key, Step], device: torch.device, rounds: int) -> dict[_Key, float]:
@@ -67,3 +70,33 @@ def peak_bytes(step: Step, device: torch.device) -> int | None:
     torch.cuda.reset_peak_memory_stats(device)
     step()
     return torch.cuda.max_memory_allocated(device) - before
+
+
+def device_and_host(steps: dict[_Key, Step], device: torch.device, rounds: int) -> dict[_Key, tuple[float, float]]:
+    """Microseconds a call, on the device and on the host, apart. On a CPU they are one and the same."""
+    if device.type != "cuda":
+        return {key: (1000 * ms, 1000 * ms) for key, ms in race(steps, device, rounds).items()}
+    samples: dict[_Key, list[tuple[float, float]]] = {key: [] for key in steps}
+    for turn in range(rounds + 1):
+        for key, step in steps.items():
+            earlier = samples[key][-1] if turn else (_BURST_MS * 1000, 0.0)
+            if turn < 2 or earlier[0] < _BURST_MS * 1000:  # a slow contender needs few samples
+                samples[key].append(_apart(step, max(1, min(6, round(2000 / earlier[0])))))
+    return {
+        key: (statistics.median(time for time, _ in found[1:]), min(time for _, time in found[1:]))
+        for key, found in samples.items()
+    }
+
+
+def _apart(step: Step, calls: int) -> tuple[float, float]:
+    """The calls queue up while the GPU idles, so that neither side waits for the other."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    idle_gpu(_IDLE_CYCLES)
+    start.record()
+    began = time.perf_counter()
+    for _ in range(calls):
+        step()
+    host = time.perf_counter() - began
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000 / calls, host * 1e6 / calls

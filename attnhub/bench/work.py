@@ -1,6 +1,9 @@
 """The least work that a call must do, to turn a time into TFLOP/s or GB/s."""
 
+from collections.abc import Iterator
+
 import torch
+from torch import Tensor
 
 from attnhub._problem import Problem
 from attnhub.bench.workloads import Call
@@ -9,14 +12,8 @@ TRAINING_FACTOR = 3.5  # two products forward, and five backward
 
 
 def visible_pairs(problem: Problem, call: Call) -> int:
-    """The (query, key) pairs inside the band, over all sequences of one head."""
-    total = 0
-    for queries, keys in _lengths(problem, call):
-        positions = torch.arange(keys - queries, keys, device="cpu")
-        starts = positions * 0 if problem.left is None else (positions - problem.left).clamp(min=0)
-        ends = positions * 0 + keys if problem.right is None else (positions + problem.right + 1).clamp(max=keys)
-        total += int((ends - starts).clamp(min=0).sum())
-    return total
+    """The (query, key) pairs inside the band and the key range, over all sequences of one head."""
+    return sum(int((ends - starts).clamp(min=0).sum()) for starts, ends in _visible_keys(problem, call))
 
 
 def forward_flops(problem: Problem, call: Call) -> int:
@@ -24,17 +21,29 @@ def forward_flops(problem: Problem, call: Call) -> int:
 
 
 def cache_bytes(problem: Problem, call: Call) -> int:
-    reach = problem.seq_k if problem.left is None else problem.left + problem.seq_q
-    keys = sum(min(keys, reach) for _, keys in _lengths(problem, call))
+    """Those of the keys and values that some query sees."""
+    keys = sum(max(0, int(ends[-1] - starts[0])) for starts, ends in _visible_keys(problem, call) if len(starts))
     return keys * problem.kv_heads * (problem.dim + problem.dim_v) * problem.dtype.itemsize
 
 
-def _lengths(problem: Problem, call: Call) -> list[tuple[int, int]]:
-    def per_sequence(offsets: str, default: int) -> list[int]:
-        found = call.keywords.get(offsets)
-        return [default] * problem.batch if found is None else found.diff().tolist()
+def _visible_keys(problem: Problem, call: Call) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each sequence, where each query's keys start and end."""
 
-    keys = per_sequence("cu_seqlens_k", problem.seq_k)
+    def listed(values: Tensor | int | None, default: int) -> list[int]:
+        return torch.as_tensor(default if values is None else values, device="cpu").expand(problem.batch).tolist()
+
+    def lengths(offsets: Tensor | None, default: int) -> list[int]:
+        return listed(None if offsets is None else offsets.diff(), default)
+
+    given = call.keywords.get
+    queries, keys = lengths(given("cu_seqlens_q"), problem.seq_q), lengths(given("cu_seqlens_k"), problem.seq_k)
     if problem.call == "cache":
-        keys = torch.as_tensor(call.keywords["cache_lengths"]).expand(problem.batch).clamp(min=0).tolist()
-    return list(zip(per_sequence("cu_seqlens_q", problem.seq_q), keys, strict=True))
+        new = lengths(given("cu_seqlens_q"), given("k_new", call.q).shape[1]) if problem.appends else listed(0, 0)
+        keys = [
+            held + added if held >= 0 else 0 for held, added in zip(listed(given("cache_lengths"), 0), new, strict=True)
+        ]
+    first, last = given("key_range") or (given("cache_starts"), None)
+    for rows, count, start, end in zip(queries, keys, listed(first, 0), listed(last, problem.seq_k), strict=True):
+        positions = torch.arange(count - rows, count, device="cpu")
+        left, right = (count + rows if side is None else side for side in (problem.left, problem.right))
+        yield (positions - left).clamp(min=max(start, 0)), (positions + right + 1).clamp(max=min(end, count))

@@ -5,15 +5,31 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
-from attnhub._errors import suggest
+from attnhub._errors import suggest, summarize
 from attnhub.registry import files
 from attnhub.registry.schema import Data
 from attnhub.registry.vocabulary import DType
 
-_Side = Annotated[int, Field(ge=-1)]
+_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):  # pydantic would read `cache = true` as a capacity of 1
+        raise ValueError(f"must be a number, but is {str(value).lower()}")
+    return value
+
+
+def _dtype_name(value: object) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
+
+
+_Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
+_Side = Annotated[int, Field(ge=-1, lt=2**31), BeforeValidator(_not_a_switch)]
+_Cap = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_switch)]
 
 
 class Call(NamedTuple):
@@ -24,28 +40,28 @@ class Call(NamedTuple):
 
 
 class Workload(Data):
-    """One attention call. configs/workloads.toml explains the fields."""
+    """One attention call. configs/workloads.toml explains the fields. A cache call is always causal."""
 
-    batch: PositiveInt = 1
-    seq: PositiveInt | None = None
-    seq_k: PositiveInt | None = None
-    lengths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
-    cache: PositiveInt | None = None
-    heads: tuple[PositiveInt, PositiveInt]
-    dim: PositiveInt
-    dim_v: PositiveInt | None = None
-    dtype: Annotated[DType, BeforeValidator(lambda name: str(name).strip().lower())] = "bfloat16"
+    batch: _Size = 1
+    seq: _Size | None = None
+    seq_k: _Size | None = None
+    lengths: Annotated[tuple[_Size, ...], Field(min_length=1)] | None = None
+    cache: _Size | None = None
+    heads: tuple[_Size, _Size]
+    dim: _Size
+    dim_v: _Size | None = None
+    dtype: Annotated[DType, BeforeValidator(_dtype_name)] = "bfloat16"
     causal: bool = False
     window: tuple[_Side, _Side] | None = None
     dropout: float = Field(0.0, ge=0, lt=1)
-    softcap: float | None = Field(None, ge=0)
+    softcap: _Cap | None = None
     alibi: bool = False
     sinks: bool = False
     bias: bool = False
     mask: bool = False
     key_range: bool = False
     deterministic: bool = False
-    page: PositiveInt | None = None
+    page: _Size | None = None
     ragged: bool = False
 
     @model_validator(mode="after")
@@ -54,6 +70,8 @@ class Workload(Data):
             raise ValueError("give seq for a dense call, lengths for a packed one, or cache for a decoding step")
         if self.heads[0] % self.heads[1]:
             raise ValueError(f"the {self.heads[1]} key/value heads must divide the {self.heads[0]} query heads")
+        if self.lengths and self.batch not in (1, len(self.lengths)):
+            raise ValueError(f"batch is {self.batch}, but lengths has {len(self.lengths)} sequences")
         if self.cache:
             foreign = ["lengths", "seq_k", "dropout", "bias", "mask", "key_range", "deterministic"]
         else:
@@ -66,6 +84,15 @@ class Workload(Data):
 
     def make(self, device: torch.device) -> Call:
         """The same random inputs every time."""
+        try:
+            return self._make(device)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.AcceleratorError):
+                raise
+            given = ", ".join(f"{name} = {value}" for name, value in self.model_dump(exclude_defaults=True).items())
+            raise ValueError(f"cannot make inputs for {given[:200]} ({summarize(error)})") from error
+
+    def _make(self, device: torch.device) -> Call:
         generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
 
         def random(*shape: int) -> Tensor:
@@ -118,10 +145,14 @@ class Workload(Data):
 def load_suite(file: Path | None, device: torch.device, names: list[str]) -> dict[str, Workload]:
     """The named workloads of a file, or all of them. The default file depends on the device."""
     source = file or files.shipped("workloads-cpu.toml" if device.type == "cpu" else "workloads.toml")
-    suite = {name.strip(): workload for name, workload in files.load(source, dict[str, Workload]).items()}
+    suite: dict[str, Workload] = {}
+    for name, workload in files.load(source, dict[str, Workload]).items():
+        if suite.setdefault(name.strip(), workload) is not workload:
+            raise ValueError(f"{source}: two workloads are named {name.strip()!r}")
     if not suite:
         raise ValueError(f"{source}: holds no workload")
     for name in names:
         if name not in suite:
-            raise ValueError(f"{source} has no workload {name!r}.{suggest(name, suite)} It has: {', '.join(suite)}")
+            known = files.printable(", ".join(suite))
+            raise ValueError(f"{source} has no workload {name!r}.{suggest(name, suite)} It has: {known}")
     return {name: suite[name] for name in names} or suite

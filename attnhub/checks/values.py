@@ -6,18 +6,16 @@ import torch
 from torch import Tensor
 
 from attnhub._inputs import CacheTensors, Options, Tensors
-from attnhub._internals import environment_reader
+from attnhub._internals import switch_reader
 from attnhub._problem import cache_capacity
 from attnhub.checks.calls import overflow_message
 
-_read_check_variable = environment_reader("ATTNHUB_CHECK")
+_is_checking = switch_reader("ATTNHUB_CHECK")
 
 
 def checking_requested(device: torch.device) -> bool:
     """Whether ATTNHUB_CHECK is on. A CUDA graph cannot wait for the GPU, so its capture is never checked."""
-    if _read_check_variable().strip().lower() in ("", "0", "false", "no", "off"):
-        return False
-    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+    return _is_checking() and (device.type != "cuda" or not torch.cuda.is_current_stream_capturing())
 
 
 def check_packed(tensors: Tensors, options: Options) -> None:

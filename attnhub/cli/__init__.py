@@ -3,7 +3,7 @@
 import typer
 
 from attnhub._errors import UnsupportedError
-from attnhub.cli import bench, explain, info, verify
+from attnhub.cli import bench, explain, info, tune, verify
 from attnhub.cli.output import errors
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 app.command()(info.info)
 app.command()(explain.explain)
 app.command()(bench.bench)
+app.command()(tune.tune)
 app.command()(verify.verify)
 
 

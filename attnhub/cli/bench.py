@@ -6,11 +6,10 @@ from typing import Annotated, get_args
 from typer import Argument, Option
 
 from attnhub.bench.baselines import BASELINES
-from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on
+from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on, worth_timing
 from attnhub.bench.report import HEADINGS, table_rows
 from attnhub.bench.workloads import load_suite
 from attnhub.cli.output import JsonFlag, console, print_json, print_table, printable, progress_bar, versions
-from attnhub.registry.records import fallback
 from attnhub.registry.targets import resolve
 from attnhub.routing.choice import parse
 
@@ -22,6 +21,7 @@ def bench(
         list[str] | None, Option(help="A backend text, torch-sdpa or torch-flex; repeat it for each contender.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Turns that each contender takes.")] = 5,
+    plot: Annotated[Path | None, Option(help="Draw the comparison into this file. Needs matplotlib.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Time each available backend, `auto`, and PyTorch's own SDPA and FlexAttention, side by side."""
@@ -31,9 +31,9 @@ def bench(
     suite = load_suite(workloads, device, names or [])
     for text in set(backend or ()) - BASELINES.keys():
         parse(text)
-    # On a GPU the fallback takes minutes on this suite, so it runs only when asked for.
-    own = [name for name in available_backends(device) if device.type != "cuda" or name != fallback().name]
-    contenders = backend or ["auto", *own, *BASELINES]
+    contenders = backend or ["auto", *worth_timing(available_backends(device), device), *BASELINES]
+    if plot:
+        _check_plot_file(plot)
     if not json:
         console.print(f"{target.gpu}; " + ", ".join(f"{name} {version}" for name, version in versions().items()))
 
@@ -50,9 +50,23 @@ def bench(
             if not json:
                 _print_workload(name, results[name])
             bar.advance(task)
+    if plot:
+        from attnhub.bench.plot import plot as draw
+
+        draw(results, f"Attention on {target.gpu.name}", plot)
     if json:
         rows = [{"workload": name, **found.model_dump()} for name, each in results.items() for found in each]
         print_json({"format": 1, "gpu": target.gpu.name, "versions": versions(), "results": rows})
+
+
+def _check_plot_file(file: Path) -> None:
+    """Before the suite runs, not after."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
+    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes() or not file.parent.is_dir():
+        raise ValueError(f"--plot must name a picture, such as bench.png, in a folder that exists, but is {file}")
 
 
 def _print_workload(name: str, measurements: list[Measurement]) -> None:

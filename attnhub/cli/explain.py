@@ -10,7 +10,7 @@ from attnhub.bench.workloads import Workload
 from attnhub.cli.output import GpuOption, JsonFlag, print_json
 from attnhub.registry import files
 
-_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+_MAX_PACKED = 2**20  # their lengths are listed
 
 
 def explain(
@@ -48,14 +48,21 @@ def explain(
     seq = (1 if cache else 4096) if seq is None else seq
     fields = {
         "batch": batch, "seq_k": seq_k, "heads": (heads, heads if kv_heads is None else kv_heads), "dim": dim,
-        "dim_v": dim_v, "dtype": _DTYPE_NAMES.get(dtype.lower(), dtype), "causal": causal, "window": window,
+        "dim_v": dim_v, "dtype": dtype, "causal": causal, "window": window,
         "dropout": dropout, "softcap": softcap, "alibi": alibi, "sinks": sinks, "bias": bias, "mask": mask,
         "key_range": key_range, "deterministic": deterministic, "cache": cache, "page": page,
-        **({"lengths": [seq] * batch} if packed else {"seq": seq}),
+        "seq": seq,
     }  # fmt: skip
     if grad and cache:
         raise ValueError("--grad does not go with --cache: a cache call is for inference")
-    q, k, v, keywords = files.validate(fields, Workload, "the options").make(torch.device("meta"))
+    if finite_cache and not cache:
+        raise ValueError("--finite-cache needs --cache")
+    workload = files.validate(fields, Workload, "the options")
+    if packed:
+        if batch > _MAX_PACKED or cache:
+            raise ValueError(f"--packed takes at most {_MAX_PACKED} sequences, and does not go with --cache")
+        workload = files.validate(fields | {"seq": None, "lengths": [seq] * batch}, Workload, "the options")
+    q, k, v, keywords = workload.make(torch.device("meta"))
     if cache:
         keywords["finite_cache"] = finite_cache
     for x in q, k, v, keywords.get("bias"), keywords.get("sinks"):

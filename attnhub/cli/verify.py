@@ -13,7 +13,7 @@ from attnhub._errors import UnsupportedError
 from attnhub.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, versions
 from attnhub.conformance.supervisor import verify_backend
 from attnhub.registry.targets import resolve
-from attnhub.routing.choice import parse
+from attnhub.routing.choice import exactly, parse
 
 _SECONDS = 90  # for all backends; start-up and the last case come on top
 
@@ -31,9 +31,8 @@ def verify(
     allowed = [name for name in statuses if any(name in entry.names for entry in parse(backend))]
     names = [name for name in allowed if statuses[name].available]
     if not names:
-        raise UnsupportedError(
-            "nothing to verify:" + "".join(f"\n  {name}: {statuses[name].reason}" for name in allowed)
-        )
+        reasons = "".join(f"\n  {name}: {statuses[name].reason}" for name in allowed)
+        raise UnsupportedError(f"nothing to verify:{reasons or ' every backend is left out'}")
 
     workers = min(len(names), os.cpu_count() or 1, 8)
     seconds = 0 if full else _SECONDS / -(-len(names) // workers)
@@ -66,8 +65,7 @@ def verify(
             for finding in verdict.findings:
                 print(printable(f"- {verdict.backend}, case {finding.case}, {finding.kind}: {finding.detail}"))
             if verdict.findings:
-                print(
-                    f"  To repeat: attnhub verify --backend {verdict.backend}. To avoid: ATTNHUB_BACKEND=-{verdict.backend}"
-                )
+                print(f"  To repeat: attnhub verify --backend {exactly(verdict.backend)}{' --full' if full else ''}")
+                print(f"  To avoid: ATTNHUB_BACKEND=-{verdict.backend}")
     if any(verdict.findings for verdict in verdicts):
         raise Exit(1)

@@ -1,5 +1,6 @@
 """Watching a backend's worker process, so that a crash or a hang is a finding too."""
 
+import contextlib
 import json
 import os
 import queue
@@ -13,6 +14,8 @@ import torch
 
 from attnhub.conformance.worker import MARKER
 from attnhub.registry.schema import Data
+
+_START_UP_SECONDS = 120.0  # importing torch from a network drive is slow, and no sign of a hang
 
 
 class Finding(Data):
@@ -28,38 +31,44 @@ class Verdict(Data):
 
 
 def verify_backend(backend: str, device: torch.device, seconds: float, patience: float) -> Verdict:
-    """`seconds` is as the worker takes it. A worker that is silent for `patience` seconds has hung."""
-    command = [sys.executable, "-m", "attnhub.conformance.worker", backend, str(device), str(seconds)]
+    """`seconds` is as the worker takes it. A worker that reports nothing for `patience` seconds has hung."""
+    command = [sys.executable, "-P", "-m", "attnhub.conformance.worker", backend, str(device), str(seconds)]
     environment = {"OMP_NUM_THREADS": "1"} | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)}
     counts: Counter[str] = Counter()
-    findings, case, noise = [], "start-up", deque[str](maxlen=3)
-    lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    with subprocess.Popen(
+    findings, case, noise, allowed = [], "start-up", deque[str](maxlen=3), max(patience, _START_UP_SECONDS)
+    worker = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", env=environment
-    ) as worker:
-        threading.Thread(target=_forward_lines, args=(worker.stdout, lines), daemon=True).start()
-        try:
-            while (line := lines.get(timeout=patience)) is not None:
-                if not line.startswith(MARKER):
-                    noise.extend(filter(None, [line.strip()]))
-                    continue
-                case, outcome, detail = json.loads(line.removeprefix(MARKER))
+    )
+    reports: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    threading.Thread(target=_forward_reports, args=(worker.stdout, reports, noise), daemon=True).start()
+    try:
+        with contextlib.suppress(queue.Empty, subprocess.TimeoutExpired):
+            while (report := reports.get(timeout=allowed)) is not None:
+                (case, outcome, detail), allowed = json.loads(report), patience
                 counts[outcome] += 1
                 if outcome in ("wrong", "failed"):
                     findings.append(Finding(case=case, kind=outcome, detail=detail))
-            if status := worker.wait(patience):
-                findings.append(Finding(case=case, kind="crashed", detail=" ".join([f"exit status {status}.", *noise])))
-        except (queue.Empty, subprocess.TimeoutExpired):
-            findings.append(Finding(case=case, kind="hung", detail=f"no progress for {patience:g} s"))
-        finally:
-            worker.kill()
+            worker.wait(patience)
+        status = worker.poll()
+    finally:
+        worker.kill()
+        worker.wait()
+    if status is None:
+        findings.append(Finding(case=case, kind="hung", detail=f"no progress for {allowed:g} s"))
+    elif status or not counts["finished"]:  # a library may call exit(0) in mid-case
+        findings.append(Finding(case=case, kind="crashed", detail=" ".join([f"exit status {status}.", *noise.copy()])))
     if not findings and not counts["passed"]:
         findings.append(Finding(case="all", kind="unchecked", detail="it refused every case"))
-    del counts["started"]
+    del counts["started"], counts["finished"]
     return Verdict(backend=backend, counts=counts, findings=findings)
 
 
-def _forward_lines(stream: IO[str], lines: queue.SimpleQueue[str | None]) -> None:
-    for line in stream:
-        lines.put(line)
-    lines.put(None)
+def _forward_reports(stream: IO[str], reports: queue.SimpleQueue[str | None], noise: deque[str]) -> None:
+    # This thread closes the stream. A compiler that the worker started may hold it open, and would block any other.
+    with stream:
+        for line in stream:
+            if line.startswith(MARKER):
+                reports.put(line.removeprefix(MARKER))
+            elif line.strip():
+                noise.append(line.strip()[:300])
+    reports.put(None)

@@ -48,6 +48,7 @@ def main(backend: str, device: str, seconds: str) -> None:
         else:
             _report(name, "started")
             _report(name, *outcome_of(cases[name], backend, torch.device(device)))
+    _report("shut-down", "finished")
 
 
 def _report(case: str, outcome: str, detail: str = "") -> None:

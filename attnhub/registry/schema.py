@@ -109,6 +109,7 @@ class Record(Data):
     summary: str
     adapter: str = Field(pattern=r"^[\w.]+:\w+$")
     install: str = ""
+    distribution: str | None = None
     aliases: tuple[str, ...] = ()
     architectures: tuple[str, ...]
     evidence: Evidence = Evidence()
@@ -120,6 +121,8 @@ class Record(Data):
     dropout: Literal["seeded", "exact", "8-bit", "sixteenths"] | None = None
     limits: tuple[Limit, ...] = ()
     outranks: tuple[str, ...] = ()
+    plan_ms: float = Field(0.0, ge=0)
+    copies_strided: bool = False
     interpretable: bool = False
     fallback: bool = False
 

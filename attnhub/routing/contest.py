@@ -1,11 +1,12 @@
 """One call's way through the allowed backends, in rank order, to a Decision."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import torch
 
 from attnhub._errors import UnsupportedError
-from attnhub._problem import Problem
+from attnhub._problem import Problem, kind_of
 from attnhub.plugin import Backend
 from attnhub.registry import probing
 from attnhub.registry.records import fallback, registry
@@ -14,7 +15,8 @@ from attnhub.registry.vocabulary import Pass
 from attnhub.routing.choice import Entry, parse
 from attnhub.routing.decision import Decision, Route, list_reasons
 from attnhub.routing.eligibility import Demand, objections
-from attnhub.routing.ranking import default_order
+from attnhub.routing.planning import Promotion
+from attnhub.routing.ranking import rank
 
 Failures = Mapping[tuple[str, str], str]  # (backend, pass) -> what went wrong when it ran a call like this one
 
@@ -22,11 +24,13 @@ _NOT_RUNNABLE = Backend()
 
 
 class Contest:
-    def __init__(self, problem: Problem, target: Target, choice: str, failures: Failures) -> None:
+    def __init__(
+        self, problem: Problem, target: Target, choice: str, failures: Failures, may_plan: bool = False
+    ) -> None:
         self.problem, self.target, self.choice, self.failures = problem, target, choice, failures
-        self.entries = parse(choice)
-        self.demand = Demand(problem)
+        self.entries, self.demand, self.ranking = parse(choice), Demand(problem), rank(problem, target)
         self.passes: tuple[Pass, ...] = ("forward", "backward") if problem.grad else ("forward",)
+        self.may_plan, self.passed_over = may_plan, set[str]()
 
     def decide(self) -> Decision:
         for entry in self.entries:
@@ -49,10 +53,28 @@ class Contest:
         return {name: reasons for name, reasons in found.items() if reasons}
 
     def _best(self, entry: Entry, passes: tuple[Pass, ...]) -> str | None:
-        for name in default_order(self.target, self.problem.call):
+        """A backend that plans each shape waits its turn (see planning.py), unless only the fallback is behind it."""
+        records, planner = registry().records, None
+        for name in self.ranking.order[passes[0]]:
             if name in entry.names and self._serves(name, passes, entry.forced):
-                return name
-        return None
+                if records[name].plan_ms and not self.may_plan:
+                    planner = planner or name
+                elif planner and records[name].fallback:
+                    break
+                else:
+                    self.passed_over.update([planner] if planner else [])
+                    return name
+        return planner
+
+    def _promotion(self, forward: str, backward: str) -> Promotion | None:
+        if not self.passed_over or self.problem.dropout_p or self.problem.deterministic or self.problem.is_empty:
+            return None
+        better = Contest(self.problem, self.target, self.choice, self.failures, may_plan=True).decide()
+        moves = list(zip(self.passes, (forward, backward), (better.forward, better.backward), strict=False))
+        costs, records = self.ranking.costs, registry().records
+        saved_us = sum(costs.get((old, pass_), 0) - costs.get((new, pass_), 0) for pass_, old, new in moves if new)
+        plan_us = 1000 * sum(records[new].plan_ms for _, _, new in moves if new)
+        return Promotion(better, kind_of(self.problem), plan_us / saved_us if saved_us > 0 else math.inf)
 
     def _serves(self, name: str, passes: tuple[Pass, ...], forced: bool) -> bool:
         # The record comes first, so that a backend is imported only for a call that it may serve.
@@ -79,6 +101,10 @@ class Contest:
         if self.problem.grad:
             backward = self._objections(name, found, "backward", entry.forced)
             reasons += [f"backward: {reason}" for reason in backward if reason not in reasons]
+        if name in self.passed_over and not reasons:
+            reasons.append(
+                f"would take {registry().records[name].plan_ms:g} ms to plan this shape, and may not repay it"
+            )
         return list(dict.fromkeys(reasons))
 
     def _entry_of(self, name: str) -> Entry | None:
@@ -94,7 +120,7 @@ class Contest:
         route = Route(
             problem, target, self.choice, target.device or torch.device("meta"),
             backends[0] or _NOT_RUNNABLE, backends[1] or _NOT_RUNNABLE,
-            is_slow_path and target.gpu.architecture != "cpu",
+            is_slow_path and target.gpu.architecture != "cpu", self._promotion(forward, backward),
         )  # fmt: skip
-        basis = "forced" if entry.forced else "default"
+        basis = "forced" if entry.forced else "measured" if self.ranking.costs else "default"
         return Decision(forward, backward if problem.grad else None, basis, route, self.rejected)  # type: ignore[arg-type]

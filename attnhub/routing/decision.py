@@ -12,6 +12,7 @@ from attnhub.plugin import Backend
 
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
+    from attnhub.routing.planning import Promotion
 
 Basis = Literal["measured", "default", "forced"]
 
@@ -26,6 +27,7 @@ class Route(NamedTuple):
     forward_backend: Backend
     backward_backend: Backend
     is_slow_path: bool
+    promotion: "Promotion | None" = None  # to a faster decision that needs a plan
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,100 @@
-"""The order in which backends are offered a pass of a call."""
+"""The order in which backends are offered each pass of a call."""
 
 import functools
+from typing import NamedTuple
 
-from attnhub._problem import CallKind
+from attnhub._problem import CallKind, Problem
 from attnhub.registry.probing import runs_on
 from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import matches
 from attnhub.registry.targets import Target
+from attnhub.registry.vocabulary import Pass
+from attnhub.routing.estimate import Estimate, Estimator
+from attnhub.routing.tables import estimators_for
+
+# A training step spends about this many times the two passes' own host time: autograd adds its part.
+_TRAINING_HOST_FACTOR = 2.0
+_COPY_BYTES_PER_US = 1.2e6
+
+
+class Ranking(NamedTuple):
+    order: dict[Pass, tuple[str, ...]]
+    costs: dict[tuple[str, Pass], float]  # microseconds; empty if nothing was measured
+
+
+def rank(problem: Problem, target: Target) -> Ranking:
+    estimators = estimators_for(target)
+    if estimators and not problem.is_empty and problem.dim and problem.dim_v:
+        # Lengths a few percent apart rank alike, and a training run may bring a new one with every step.
+        sizes = _coarse(problem.seq_q), _coarse(problem.seq_k)
+        tokens = _coarse(problem.tokens_q), _coarse(problem.tokens_k)
+        if measured := _measured(
+            Problem(*problem[:3], *sizes, *problem[5:9], *tokens, *problem[11:]), target, estimators
+        ):
+            return measured
+    order = default_order(target, problem.call)
+    return Ranking({"forward": order, "backward": order}, {})
+
+
+def _coarse(size: int) -> int:
+    """Rounded up to four significant bits."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // step) * step
+
+
+@functools.lru_cache(1024)
+def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...]) -> Ranking | None:
+    estimates = next(filter(None, (estimator.estimate(problem) for estimator in estimators)), None)
+    if estimates is None:
+        return None
+    names = default_order(target, problem.call)
+    costs = {key: _cost(key[0], estimate, problem) for key, estimate in estimates.items() if key[0] in names}
+    if problem.dropout_p:  # one backend runs both passes, and must be the same one with or without gradients
+        both = {
+            name: costs[name, "forward"] + costs[name, "backward"]
+            for name in names
+            if {(name, "forward"), (name, "backward")} <= costs.keys()
+        }
+        order = _ordered(both, target, names)
+        return Ranking({"forward": order, "backward": order}, costs)
+    passes: tuple[Pass, ...] = ("forward", "backward")
+    by_pass = {pass_: {name: cost for (name, own), cost in costs.items() if own == pass_} for pass_ in passes}
+    return Ranking({pass_: _ordered(own, target, names) for pass_, own in by_pass.items()}, costs)
+
+
+def _cost(name: str, estimate: Estimate, problem: Problem) -> float:
+    """The host and the GPU work side by side, so the slower one sets the pace. The other breaks ties."""
+    device, host = estimate
+    if problem.strided and registry().records[name].copies_strided:
+        device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
+    if problem.call == "cache":  # decoding loops run in CUDA graphs
+        host = 0
+    elif problem.grad or problem.dropout_p or problem.deterministic:
+        host *= _TRAINING_HOST_FACTOR
+    return max(device, host) + 0.02 * min(device, host)
+
+
+def _ordered(costs: dict[str, float], target: Target, names: tuple[str, ...]) -> tuple[str, ...]:
+    last = fallback().name
+    return _with_the_rest([*sorted(costs, key=costs.__getitem__), *([] if last in costs else [last])], names, target)
 
 
 @functools.cache
 def default_order(target: Target, call: CallKind) -> tuple[str, ...]:
     """The backends that run on the target, best first."""
-    records, architecture = registry().records, target.gpu.architecture
     rule = next(
         order
         for order in registry().orders
-        if matches(architecture, order.architectures) and (not order.calls or call in order.calls)
+        if matches(target.gpu.architecture, order.architectures) and (not order.calls or call in order.calls)
     )
-    names = list(rule.backends)
-    for record in records.values():
-        if record.name not in names:
-            # Interpreted kernels are for testing: they rank below even the fallback.
-            rivals = [names.index(name) for name in (*record.outranks, fallback().name) if name in names]
-            names.insert(len(names) if record.interpretable and target.interprets else min(rivals), record.name)
-    return tuple(name for name in names if runs_on(records[name], target))
+    return _with_the_rest(list(rule.backends), tuple(registry().records), target)
+
+
+def _with_the_rest(ranked: list[str], names: tuple[str, ...], target: Target) -> tuple[str, ...]:
+    """Unranked backends go before those that their record says they outrank, or else before the fallback."""
+    records = registry().records
+    for record in (records[name] for name in names if name not in ranked):
+        rivals = [ranked.index(name) for name in (*record.outranks, fallback().name) if name in ranked]
+        # Interpreted kernels are for testing: they rank below even the fallback.
+        ranked.insert(len(ranked) if record.interpretable and target.interprets else min(rivals), record.name)
+    return tuple(name for name in ranked if runs_on(records[name], target))

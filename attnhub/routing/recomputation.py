@@ -48,7 +48,9 @@ def identify(problem: Problem, seed: Tensor) -> Call:
     elif seed.is_cuda and not torch.cuda.is_current_stream_capturing():
         generator = torch.cuda.default_generators[seed.get_device()]
         position = (seed.get_device(), generator.initial_seed(), generator.get_offset())
-    same_either_way = problem._replace(grad=False, bias_grad=False, sinks_grad=False, lse_grad=False, traced=False)
+    same_either_way = problem._replace(
+        grad=False, bias_grad=False, sinks_grad=False, lse_grad=False, traced=False, strided=False
+    )
     return Call(hash((same_either_way, position)), problem.grad)
 
 

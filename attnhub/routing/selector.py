@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
-from attnhub._problem import Problem
+from attnhub._problem import Problem, kind_of
 from attnhub.routing.decision import Decision, list_reasons
 
 if TYPE_CHECKING:
@@ -16,8 +16,24 @@ _failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
 _warned_of_slow_path: set[Problem] = set()
 
 
-@functools.lru_cache(1024)
 def select(problem: Problem, device: torch.device, choice: str) -> Decision:
+    """The decision for a call that is about to run."""
+    decision = _first_decision(problem, device, choice)
+    promotion = decision._route.promotion
+    return promotion.better if promotion and promotion.count_call() else decision
+
+
+def preview(problem: Problem, target: "Target", choice: str) -> Decision:
+    """The decision as things stand, which asking does not change."""
+    decision = decide(problem, target, choice)
+    if decision._route.promotion and target.device:
+        promotion = _first_decision(problem, target.device, choice)._route.promotion
+        return promotion.better if promotion and promotion.is_made else decision
+    return decision
+
+
+@functools.lru_cache(1024)
+def _first_decision(problem: Problem, device: torch.device, choice: str) -> Decision:
     from attnhub.registry.targets import target_of
 
     return decide(problem, target_of(device), choice)
@@ -49,7 +65,7 @@ def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
         raise unsupported from error
     is_news = (name, pass_) not in _failures.get(key, {})
     _failures[key] = failures
-    select.cache_clear()
+    _first_decision.cache_clear()
     if is_news:
         message = f"{name} {failures[name, pass_]}; {getattr(replacement, pass_)} runs this {pass_} pass instead"
         warn(message, BackendFailureWarning)
@@ -58,20 +74,12 @@ def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
 
 def warn_of_slow_path(decision: Decision) -> None:
     problem = decision._route.problem
-    if _kind_of(problem) not in _warned_of_slow_path:
-        _warned_of_slow_path.add(_kind_of(problem))
+    if kind_of(problem) not in _warned_of_slow_path:
+        _warned_of_slow_path.add(kind_of(problem))
         message = f"no fused kernel serves this call ({problem}), so it runs in plain PyTorch:\n"
         warn(message + list_reasons(decision.rejected), SlowPathWarning)
 
 
-def _kind_of(problem: Problem) -> Problem:
-    """The problem without what changes from one step of a model to the next."""
-    return problem._replace(
-        batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, equal_lengths=False, scale=float(problem.scale > 0),
-        bias_shape=problem.bias_shape and (), mask_shape=problem.mask_shape and (),
-    )  # fmt: skip
-
-
 def _failure_scope(problem: Problem) -> Problem:
     # A dropout call that has run must keep its backend for its backward pass, whatever befalls other lengths.
-    return problem if problem.dropout_p else _kind_of(problem)
+    return problem if problem.dropout_p else kind_of(problem)

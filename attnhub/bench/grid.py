@@ -1,0 +1,52 @@
+"""The tuner's default grid: a seeded sample of the shapes and features that models use."""
+
+import itertools
+from random import Random
+from typing import Any
+
+from attnhub.bench.workloads import Workload
+
+_LENGTHS = (128, 200, 256, 384, 577, 1024, 1500, 2048, 4096, 8192, 16384)
+_FEATURES: tuple[dict[str, Any], ...] = (
+    {"window": (255, 0)}, {"window": (1023, 0)}, {"window": (127, 0), "sinks": True}, {"softcap": 30.0}, {"alibi": True},
+    {"dropout": 0.1}, {"deterministic": True}, {"bias": True, "causal": False}, {"mask": True, "causal": False},
+    {"key_range": True}, {"dtype": "float32"},
+)  # fmt: skip
+
+
+def default_grid() -> list[Workload]:
+    draw, grid = Random(0), []
+
+    def add(seq: int, dim: int, tokens: int | None = None, **fields: Any) -> None:
+        heads = draw.choice(((16, 16), (16, 16), (32, 8)))
+        batch = max(1, (tokens or draw.choice((8192, 16384, 32768))) // seq)
+        sizes: dict[str, Any] = {"batch": batch, "seq": seq}
+        if fields.pop("packed", False):
+            sizes = {"lengths": [seq, *(draw.randint(seq // 16, seq) for _ in range(min(batch, 48)))]}
+        grid.append(Workload(heads=heads, dim=dim, **sizes, **fields))
+
+    for dim, causal in itertools.product((64, 128), (False, True)):
+        for seq in _LENGTHS:
+            add(seq, dim, causal=causal)
+        for seq, tokens in (64, 64), (512, 512), (1024, 1024), (2048, 2048), (4096, 4096):  # too few to fill a GPU
+            add(seq, dim, tokens, causal=causal)
+        for seq in 256, 1024, 4096:
+            add(seq, dim, causal=causal, packed=True)
+    for (dim, dim_v), causal, seq in itertools.product(
+        ((32, None), (80, None), (96, None), (192, 128), (192, None), (256, None)), (False, True), (300, 1024, 4096)
+    ):
+        add(seq, dim, dim_v=dim_v, causal=causal)
+    for dim, (seq, seq_k) in itertools.product((64, 128), ((4096, 77), (1024, 512), (128, 4096), (16, 8192))):
+        add(seq, dim, 8 * seq, seq_k=seq_k, causal=seq < seq_k)
+    for features, (dim, seq) in itertools.product(_FEATURES, ((64, 512), (64, 2048), (128, 1536), (128, 4096))):
+        add(seq, dim, 8192, **{"causal": True} | features)
+    for features in {"softcap": 30.0}, {"window": (1023, 0)}, {"deterministic": True}, {"packed": True}:
+        add(4096, 256, 8192, causal=True, **features)
+    add(2048, 512, 2048, causal=True)
+    for dim, (batch, cache), page in itertools.product(
+        (64, 128, 256), ((1, 16384), (8, 2048), (96, 2048)), (None, 256)
+    ):
+        grid.append(Workload(batch=batch, cache=cache, heads=(32, 8), dim=dim, page=page, ragged=bool(page)))
+    for dim, seq, page in itertools.product((64, 128), (8, 64, 1024), (None, 16)):
+        grid.append(Workload(batch=4, seq=seq, cache=4096, heads=(32, 8), dim=dim, page=page))
+    return grid

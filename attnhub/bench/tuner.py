@@ -1,0 +1,102 @@
+"""Measuring each pass of a workload on each backend, for a table of routes. A time counts only if the result is right."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from attnhub import _dispatch
+from attnhub._errors import UnsupportedError, summarize
+from attnhub._inspection import checked_call
+from attnhub._problem import Problem
+from attnhub.bench import timing
+from attnhub.bench.accuracy import Sample, sample_truth
+from attnhub.bench.workloads import Call, Workload
+from attnhub.plugin import Forward, Gradients
+from attnhub.registry.vocabulary import Pass
+from attnhub.routing import selector
+from attnhub.routing.choice import exactly
+from attnhub.routing.stored import Point
+
+# Relative to the largest true value: far above rounding, and far below a wrong mask or scale.
+_TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-8, torch.float64: 2**-30}
+_ROUNDS = 3
+
+
+class Measured(NamedTuple):
+    point: Point
+    faults: list[str]  # backends that were wrong or failed, and so have no time
+
+
+def measure(workload: Workload, backends: list[str], device: torch.device) -> Measured:
+    call = workload.make(device)
+    if not workload.cache:
+        for x in call.q, call.keywords.get("bias"), call.keywords.get("sinks"):
+            if x is not None:
+                x.requires_grad_()
+    trial, steps, faults = _Trial(call), {}, []
+    with torch.no_grad():
+        for name in backends:
+            try:
+                steps |= {(name, pass_): step for pass_, step in trial.checked_steps(name).items()}
+            except torch.AcceleratorError:  # the GPU is lost to this process
+                raise
+            except Exception as error:
+                faults.append(f"{name}: {summarize(error.__cause__ or error)}")
+        times: dict[str, dict[Pass, tuple[float, float]]] = {}
+        for (name, pass_), (device_us, host_us) in timing.device_and_host(steps, device, _ROUNDS).items():
+            times.setdefault(name, {})[pass_] = float(f"{device_us:.4g}"), float(f"{host_us:.3g}")
+    return Measured(Point(call=workload, times=times), faults)
+
+
+class _Trial:
+    """One call, whose passes each backend runs directly, without autograd between them."""
+
+    def __init__(self, call: Call) -> None:
+        self.problem, self.tensors, self.options = checked_call(*call)
+        self.d_out = torch.randn((*call.q.shape[:-1], self.problem.dim_v), dtype=call.q.dtype, device=call.q.device)
+        # The oracle cannot know a dropout mask, so such a call is checked with dropout off.
+        self.plain = self.problem._replace(dropout_p=0.0)
+        self.truth: Sample | None = sample_truth(self.plain, call, self.d_out if self.problem.grad else None)
+
+    def checked_steps(self, name: str) -> dict[Pass, timing.Step]:
+        """The passes that the backend serves. Raises if it is wrong."""
+        without_gradients = self.problem._replace(grad=False, bias_grad=False, sinks_grad=False)
+        problem = next((p for p in (self.problem, without_gradients) if self._serves(name, p)), None)
+        if problem is None:
+            return {}
+        forward, backward = self._passes(name, problem._replace(dropout_p=0.0))
+        saved = forward()
+        gradients = backward(saved) if problem.grad else None
+        error = self.truth.error(saved.out, gradients and gradients.q) if self.truth else 0.0
+        if not error <= _TOLERANCE[problem.dtype] or not all(x is None or x.isfinite().all() for x in gradients or ()):
+            raise RuntimeError(f"wrong result (relative error {error:.2g})")
+        if problem.dropout_p:
+            forward, backward = self._passes(name, problem)
+            saved = forward()
+            if problem.grad:
+                backward(saved)
+        return {"forward": forward, "backward": lambda: backward(saved)} if problem.grad else {"forward": forward}
+
+    def _serves(self, name: str, problem: Problem) -> bool:
+        try:
+            selector.select(problem, self.d_out.device, exactly(name))
+        except UnsupportedError:
+            return False
+        return True
+
+    def _passes(self, name: str, problem: Problem) -> tuple[Callable[[], Forward], Callable[[Forward], Gradients]]:
+        options, tensors, device = self.options._replace(choice=exactly(name)), self.tensors, self.d_out.device
+        decision = selector.select(problem, device, options.choice)
+        if problem.dropout_p:
+            tensors = tensors._replace(seed=torch.ones(2, dtype=torch.int32, device=device))
+
+        def forward() -> Forward:
+            if problem.call == "cache":
+                return _dispatch.cache(tensors, options)
+            return _dispatch.forward(problem, tensors, options)[0]
+
+        def backward(saved: Forward) -> Gradients:
+            return _dispatch.backward(decision, tensors, saved, self.d_out, None)
+
+        return forward, backward

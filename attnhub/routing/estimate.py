@@ -1,0 +1,77 @@
+"""A call's time on each backend, from the measured calls most like it.
+
+What carries over from one call to another is a backend's time relative to a rough model of the work. Those ratios are
+averaged over all measured calls, with weights that fall steeply with distance.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnhub._problem import Problem
+from attnhub.bench.conversion import problem_of
+from attnhub.registry.vocabulary import Pass
+from attnhub.routing.stored import RouteTable
+
+
+class Estimate(NamedTuple):
+    device_us: float
+    host_us: float
+
+
+def _typical_lengths(p: Problem) -> tuple[float, float]:
+    """Queries a sequence, and keys that a query may see. In a packed batch, long sequences hold most of the work."""
+    share = math.sqrt(p.tokens_q / (p.batch * p.seq_q)) if p.call == "packed" else 1.0
+    band = p.seq_k if p.left is None else p.left + 1 + (p.seq_k if p.right is None else p.right)
+    return p.seq_q * share, min(p.seq_k * share, band)
+
+
+def coordinates(p: Problem) -> list[float]:
+    """A distance of 1 is about what a doubling of the length does to the ranking."""
+    queries, keys = _typical_lengths(p)
+    padding = math.ceil(queries / 128) * 128 / queries if queries > 32 else 1.0
+    return [
+        math.log2(queries), math.log2(keys), 0.6 * math.log2(work_us(p)), 0.4 * math.log2(p.heads / p.kv_heads),
+        5 * math.log2(p.dim), 2 * math.log2(p.dim_v), 2 * math.log2(padding),
+        6 * (p.call == "cache"), 1.5 * (p.call == "packed"), 6 * (p.dtype.itemsize > 2), 0.3 * (p.dtype == torch.half),
+        1.2 * (p.right is not None), 1.5 * (p.left is not None), 3 * bool(p.dropout_p), 2 * bool(p.softcap),
+        2 * p.alibi, 0.5 * p.sinks, 3 * bool(p.bias_shape), 3 * bool(p.mask_shape), 0.5 * p.key_range,
+        1.5 * p.deterministic, 1.5 * bool(p.page_size),
+    ]  # fmt: skip
+
+
+def work_us(p: Problem) -> float:
+    """A roofline for the forward pass, on a fast GPU. Only its shape matters."""
+    _, keys = _typical_lengths(p)
+    if p.right is not None and p.left is None:
+        keys *= 1 - min(p.seq_q / p.seq_k, 1) / 2
+    width = p.dim + p.dim_v
+    flops, elements = 2 * p.tokens_q * p.heads * keys * width, (p.tokens_q * p.heads + p.tokens_k * p.kv_heads) * width
+    return 5 + flops / 650e6 + 2 * elements / 3e6
+
+
+class Estimator:
+    def __init__(self, table: RouteTable, reach: float) -> None:
+        problems = [problem_of(point.call) for point in table.points]
+        self._reach, self._coordinates = reach, np.array([coordinates(problem) for problem in problems])
+        self._columns = sorted(
+            {(name, pass_) for point in table.points for name, own in point.times.items() for pass_ in own}
+        )
+        self._measured = np.zeros((len(self._columns), len(problems)))
+        self._logs = np.zeros((2, len(self._columns), len(problems)))
+        for at, (point, problem) in enumerate(zip(table.points, problems, strict=True)):
+            for column, (name, pass_) in enumerate(self._columns):
+                if times := point.times.get(name, {}).get(pass_):
+                    self._measured[column, at] = 1
+                    self._logs[:, column, at] = math.log(times[0] / work_us(problem)), math.log(times[1])
+
+    def estimate(self, problem: Problem) -> dict[tuple[str, Pass], Estimate] | None:
+        """By (backend, pass), for all that the table knows, eligible or not. None if no measured call is near."""
+        squares = np.square(self._coordinates - coordinates(problem)).sum(1)
+        if squares.min() > self._reach:
+            return None
+        weights = (squares + 0.05) ** -3
+        device, host = np.exp(self._logs @ weights / (self._measured @ weights))
+        return dict(zip(self._columns, map(Estimate, (device * work_us(problem)).tolist(), host.tolist()), strict=True))

@@ -1,0 +1,72 @@
+"""Finding the tables of measured times that apply: this machine's own, then the shipped one."""
+
+import functools
+import os
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from attnhub._errors import RoutesWarning, suggest, warn
+from attnhub.registry import files
+from attnhub.registry.records import registry
+from attnhub.registry.targets import Target
+from attnhub.routing import stored
+from attnhub.routing.estimate import Estimator
+
+# How unlike every measured call a call may be, and still be ranked by them. A user's table may hold only a few calls,
+# and then the shipped one knows more about the rest.
+_OWN_REACH, _SHIPPED_REACH = 6.0, 60.0
+
+
+def own_table_path(target: Target) -> Path:
+    if named := os.environ.get("ATTNHUB_ROUTES", "").strip():
+        return Path(named).expanduser()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return folder / "attnhub" / f"routes-{re.sub('[^a-z0-9]+', '-', target.gpu.name.lower())}.json"
+
+
+def package_versions() -> dict[str, str]:
+    """The versions that a table's times depend on, read without importing anything."""
+    found = {"torch": str(torch.__version__)}
+    for name in sorted({record.distribution for record in registry().records.values() if record.distribution}):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def estimators_for(target: Target) -> tuple[Estimator, ...]:
+    return _estimators(target, os.environ.get("ATTNHUB_ROUTES", "") if target.device else "")
+
+
+@functools.cache
+def _estimators(target: Target, named: str) -> tuple[Estimator, ...]:
+    """Read once, so that routes hold still while a process runs."""
+    shipped = files.shipped("routes") / f"{target.gpu.architecture}.json"
+    found = [Estimator(stored.load(shipped, stored.RouteTable), _SHIPPED_REACH)] if shipped.is_file() else []
+    path = own_table_path(target)
+    if target.device and (named.strip() or os.path.exists(path)):
+        try:
+            found.insert(0, Estimator(_own_table(path, target), _OWN_REACH if found else _SHIPPED_REACH))
+        except ValueError as error:
+            warn(f"{error}. The shipped routes apply instead; `attnhub tune` makes a new table", RoutesWarning)
+    return tuple(found)
+
+
+def _own_table(path: Path, target: Target) -> stored.RouteTable:
+    table = stored.load(path, stored.RouteTable)
+    if table.gpu != target.gpu:
+        raise ValueError(f"{path}: measured on {table.gpu}, but this is {target.gpu}")
+    # attnhub's own version is not compared: a table must outlive an upgrade.
+    for name, version in package_versions().items():
+        if table.versions.get(name) != version:
+            raise ValueError(f"{path}: stale, measured with {name} {table.versions.get(name, 'absent')}, not {version}")
+    known = registry().records
+    for name in {name for point in table.points for name in point.times} - known.keys():
+        raise ValueError(f"{path}: times: unknown backend {name!r}.{suggest(name, known)}".rstrip("."))
+    if not any(passes for point in table.points for passes in point.times.values()):
+        raise ValueError(f"{path}: points: holds no times")
+    return table

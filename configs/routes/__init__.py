@@ -1,0 +1,1 @@
+"""Measured times, one table per GPU architecture, as `attnhub tune` writes them."""
