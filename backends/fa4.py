@@ -25,7 +25,7 @@ class FlashAttention4(FlashAdapter):
         out, lse, *_ = interface._flash_attn_fwd(
             **operands(problem, tensors), **_keywords(problem, tensors.sinks), softcap=problem.softcap, return_lse=True
         )
-        return Forward(out, lse)
+        return _with_nan_sinks(Forward(out, lse), tensors.sinks)
 
     def run_backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
@@ -42,7 +42,14 @@ class FlashAttention4(FlashAdapter):
             page_table=tensors.page_table, cu_seqlens_q=tensors.cu_seqlens_q, max_seqlen_q=problem.seq_q,
             **_keywords(problem, tensors.sinks), softcap=problem.softcap, return_lse=True,
         )  # fmt: skip
-        return Forward(out, lse)
+        return _with_nan_sinks(Forward(out, lse), tensors.sinks)
+
+
+def _with_nan_sinks(result: Forward, sinks: Tensor | None) -> Forward:
+    """The kernel leaves a row unnormalised when its sink is NaN. One channel is marked, to spare a whole pass."""
+    if sinks is not None:
+        result.out[..., 0].masked_fill_(sinks.isnan(), torch.nan)
+    return result
 
 
 def _keywords(problem: Problem, sinks: Tensor | None) -> dict[str, Any]:

@@ -52,5 +52,7 @@ class SdpaFlash(FlashAdapter):
 def _keywords(problem: Problem) -> dict[str, Any]:
     if (replacement := current_flash_attention_impl()) is not None:
         raise RuntimeError(f"torch's flash operators have been replaced by {replacement}, which has another contract")
+    if problem.left is None and not problem.right:
+        return {"scale": problem.scale}
     left, right = sides(problem)
     return {"scale": problem.scale, "window_size_left": left, "window_size_right": right}

@@ -16,6 +16,7 @@ from attnhub.conformance.verdict import check_case
 from attnhub.registry.probing import installed
 from attnhub.registry.targets import target_of
 from tests.helpers import BACKENDS, DEVICE, backends_with, ints, qkv
+from tests.test_conformance import hold_to_record
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
 
@@ -132,6 +133,25 @@ def test_eight_threads_on_their_own_streams_agree_with_one(backend):
         for results, wanted in zip(pool.map(work, jobs), expected, strict=True):
             for result in results:
                 torch.testing.assert_close(result, wanted, atol=0 if is_exact else 1e-3, rtol=0 if is_exact else 2**-7)
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize(
+    "name", ["gqa", "sliced", "unaligned", "sinks", "shared-bias", "mask", "causal-dropout", "packed-deterministic",
+             "pages-of-24", "mixed-prefill", "decode-long", "value-dim"],
+)  # fmt: skip
+def test_replayed_launches_take_the_new_tensors(name, backend):
+    for seed in range(4):  # the third call is the first to be replayed
+        hold_to_record(replace(CASES[name], seed=seed), backend)
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_a_replay_does_not_assume_that_operands_are_still_one_tensor(backend):
+    q, k, v = qkv(1, 77, 2, 64, **HALF)
+    for _ in range(3):
+        attnhub.attention(q, q, q, backend=backend)
+    expected = reference(q.double(), k.double(), v.double())[0]
+    torch.testing.assert_close(attnhub.attention(q, k, v, backend=backend).double(), expected, atol=0.01, rtol=0.01)
 
 
 @pytest.fixture

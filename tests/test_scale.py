@@ -12,7 +12,7 @@ import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.random_cases import random_case
 from attnhub.conformance.verdict import GRADIENT_FACTOR, find_fault
-from tests.helpers import BACKENDS, DEVICE, backends_with, ints, qkv
+from tests.helpers import BACKENDS, DEVICE, backends_with, ints, qkv, run_python
 from tests.test_conformance import hold_to_record
 from tests.test_gpu_runtime import HALF, OURS, train_step
 
@@ -126,6 +126,18 @@ def test_pages_past_2_to_the_31_elements(backend):
     assert torch.equal(k_cache[-2, 44], k_new[0, 0]) and torch.equal(v_cache[-2, 44], v_new[0, 0])
     k, v = (cache[table[0]].flatten(0, 1)[None, :301].double() for cache in (k_cache, v_cache))
     torch.testing.assert_close(out.double(), reference(q.double(), k, v)[0], atol=0.005, rtol=0.01)
+
+
+@pytest.mark.parametrize("backend", OURS)
+def test_a_packed_batch_with_nothing_mapped_round_it(backend):
+    """A fresh process has no other allocation that would hide an address outside the tensors."""
+    run_python("-c", f"""if True:
+        import torch, attnhub
+        q, k, v = torch.randn(3, 6423, 16, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True).unbind()
+        offsets = torch.tensor([0, 778, 782, 6193, 6423], device="cuda")
+        out = attnhub.varlen_attention(q, k, v, offsets, offsets, 5411, 5411, causal=True, backend={backend!r})
+        assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out, (q, k, v), out)))
+    """)  # fmt: skip
 
 
 @pytest.mark.usefixtures("large_gpu")

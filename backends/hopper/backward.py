@@ -383,10 +383,10 @@ def backward(
     dk, dv = (allocate(x, (*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
     launch(
         backward_kernel, (min(processors, blocks * heads),),
-        describe(q, seq_q, queries, width), describe(k, seq_k, keys, width), describe(v, seq_k, keys, width),
-        describe(d_out, seq_q, queries, width),
+        describe(q, queries, width), describe(k, keys, width), describe(v, keys, width),
+        describe(d_out, queries, width),
         Descriptor(statistics, statistics.shape, [1], [queries], STATISTICS_LAYOUT),
-        describe(dk, seq_k, 64, width), describe(dv, seq_k, 64, width),
+        describe(dk, 64, width), describe(dv, 64, width),
         Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
         heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(seq_k, keys),
         1 if problem.right is None else 2 * processors, *features,

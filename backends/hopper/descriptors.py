@@ -1,56 +1,68 @@
 """TMA descriptors that end where a sequence ends: loads past it give zeros, and stores past it are dropped.
 
 So do columns past the head dim, which is how a dim of 72 or 96 runs in a 128-wide kernel without a copy.
+
+A packed sequence is described as the last rows of a window of WINDOW rows that ends where the sequence does, so that
+the hardware's bound on rows is the sequence's own. The window starts far before the tensor. The descriptor's base
+cannot, since TMA faults on an unmapped base even when nothing there is read. So one more axis steps back by WINDOW
+rows, through a stride that wraps round 2**64.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from .compat import Descriptor
+
+WINDOW = gl.constexpr(2**30)
+STEP = gl.constexpr(8)  # elements: every stride is a multiple of it
 
 _BLOCK_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
 
 
 class Place(NamedTuple):
-    """Row r of a sequence has the coordinates [outer, head, row + r, column]."""
+    """A sequence of a dense batch."""
 
-    outer: Any
-    row: Any
+    batch: Any
     length: Any
 
 
-class _Address:
-    """Stands in for a tensor that starts outside any allocation."""
-
-    def __init__(self, address: int, dtype: torch.dtype) -> None:
-        self._address, self.dtype = address, dtype
-
-    def data_ptr(self) -> int:
-        return self._address
+class PackedPlace(NamedTuple):
+    batch: Any
+    length: Any
+    end: Any  # the token after its last
 
 
-def describe(x: Tensor, longest: int, rows: int, columns: int) -> Descriptor:
+def describe(x: Tensor, rows: int, columns: int) -> Descriptor:
     block = [1, 1, rows, columns]
     if x.ndim == 4:
         (batch, seq, heads, dim), (per_batch, per_row, per_head, _) = x.shape, x.stride()
         return Descriptor(x, [batch, heads, seq, dim], [per_batch, per_head, per_row, 1], block, _BLOCK_LAYOUT)
-    # Packed: the outer coordinate e picks the `longest` tokens that end at token e. A sequence is the last rows of the
-    # window that ends where it does, so the hardware's bound on rows is the sequence's own.
-    (tokens, heads, dim), (per_row, per_head, _) = x.shape, x.stride()
-    base = _Address(x.data_ptr() - longest * per_row * x.itemsize, x.dtype)
-    return Descriptor(base, [tokens + 1, heads, longest, dim], [per_row, per_head, per_row, 1], block, _BLOCK_LAYOUT)
+    (_, heads, dim), (per_row, per_head, _) = x.shape, x.stride()
+    # The first axis only needs to be longer than WINDOW. By how much tells `coordinates` the stride of a head.
+    shape = [WINDOW.value + 1 + (per_head // STEP.value if heads > 1 else 0), 2**31 - 1, WINDOW.value, dim]
+    return Descriptor(x, shape, [2**34 - per_row, STEP.value, per_row, 1], block, _BLOCK_LAYOUT)
 
 
 @gluon.jit
 def place_of(Offsets: gl.tensor, batch: gl.tensor, longest: gl.tensor) -> Place:
     if Offsets is None:
-        place = Place(batch, gl.to_tensor(0), longest)
+        place = Place(batch, longest)
     else:
         end = gl.load(Offsets + batch + 1)
-        length = gl.minimum(end - gl.load(Offsets + batch), longest)
-        place = Place(end, longest - length, length)
+        place = PackedPlace(batch, gl.minimum(end - gl.load(Offsets + batch), longest), end)  # type: ignore[assignment]
     return place
+
+
+@gluon.jit
+def coordinates(desc: tma.tensor_descriptor, place: Place, head: gl.tensor, row: gl.tensor) -> tuple[gl.tensor, ...]:
+    """All but the column, for a row of a sequence."""
+    if len(place) == 2:
+        at = (place.batch, head, row)
+    else:
+        steps = place[2] * (desc.strides[2] // STEP).to(gl.int32) + head * (desc.shape[0] - WINDOW - 1)  # type: ignore[misc]
+        at = (gl.to_tensor(WINDOW), steps, WINDOW - place.length + row)
+    return at

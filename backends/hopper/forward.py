@@ -213,7 +213,7 @@ def _consumer(
         if F.offsets_q is None:
             lse_start = (work.batch * schedule.heads + work.head).to(gl.int64) * lse_stride
         else:
-            lse_start = work.head.to(gl.int64) * lse_stride + (work.queries.outer - work.queries.length)
+            lse_start = work.head.to(gl.int64) * lse_stride + (work.queries.end - work.queries.length)
         rows = row + gl.arange(0, 64, top.type.layout)
         gl.store(Lse + lse_start + rows, lse, mask=rows < work.queries.length)
         turn += 1
@@ -286,9 +286,9 @@ def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
     plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, 64 * shape.consumers)
     launch(
         forward_kernel, (min(processors, blocks * problem.heads),),
-        describe(q, problem.seq_q, 64, shape.chunk_width), describe(k, problem.seq_k, shape.keys, shape.chunk_width),
-        describe(v, problem.seq_k, shape.keys, shape.value_width),
-        describe(out, problem.seq_q, 64, shape.staging_width), lse, lse.shape[-1], tensors.sinks, plan, problem.batch,
+        describe(q, 64, shape.chunk_width), describe(k, shape.keys, shape.chunk_width),
+        describe(v, shape.keys, shape.value_width),
+        describe(out, 64, shape.staging_width), lse, lse.shape[-1], tensors.sinks, plan, problem.batch,
         problem.heads, ceil_div(problem.seq_q, 64 * shape.consumers), 1 if problem.right is None else 3 * processors,
         *features, shape.consumers, shape.chunks,
         variant=(q.device, problem.dtype, shape, unused(features), problem.sinks),

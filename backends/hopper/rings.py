@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from .compat import tma_load, tma_store
-from .descriptors import Place
+from .descriptors import Place, coordinates
 
 
 class Ring(NamedTuple):
@@ -89,8 +89,9 @@ def fill(
     slot = slot_of(ring, step)
     wait_until_free(ring, step)
     mbarrier.expect(ring.full.index(slot), CHUNKS * desc.block_type.nbytes + EXTRA_BYTES)
+    outer, inner, first_row = coordinates(desc, place, head, row)
     for chunk in gl.static_range(CHUNKS):
-        at = [place.outer, head, place.row + row, chunk * desc.block_shape[3]]
+        at = [outer, inner, first_row, chunk * desc.block_shape[3]]
         tma_load(desc, at, ring.full.index(slot), ring.buffers.index(slot * CHUNKS + chunk))
 
 
@@ -119,4 +120,5 @@ def write_block(
         tma.store_wait(0)
         as_matrix(staging).store(x.to(desc.dtype))
         fence_async_shared()
-        tma_store(desc, [place.outer, head, place.row + row, column], staging)
+        outer, inner, first_row = coordinates(desc, place, head, row)
+        tma_store(desc, [outer, inner, first_row, column], staging)

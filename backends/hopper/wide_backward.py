@@ -9,7 +9,7 @@ from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
 from ..triton.launch import allocate, ceil_div, launch
 from .backward import STATISTICS_LAYOUT, heads_per_tile
-from .compat import Descriptor
+from .compat import COPIES_OPERANDS, Descriptor
 from .descriptors import describe
 from .features import features_of, unused
 from .schedule import plan_tiles
@@ -26,8 +26,8 @@ def _widths(problem: Problem) -> tuple[int, int, int]:
 def _operands(problem: Problem, tensors: Tensors, d_out: Tensor) -> tuple[Descriptor, ...]:
     (_, width, value_width), seq_q, seq_k = _widths(problem), problem.seq_q, problem.seq_k
     return (
-        describe(tensors.q, seq_q, 64, width), describe(tensors.k, seq_k, 64, width),
-        describe(tensors.v, seq_k, 64, value_width), describe(d_out, seq_q, 64, value_width),
+        describe(tensors.q, 64, width), describe(tensors.k, 64, width),
+        describe(tensors.v, 64, value_width), describe(d_out, 64, value_width),
     )  # fmt: skip
 
 
@@ -39,7 +39,7 @@ def _query_gradient(
     dq = allocate(q, q.shape)
     launch(
         wide_queries_kernel, (min(processors, blocks * problem.heads),), *operands,
-        describe(dq, problem.seq_q, 64, width), workspace.statistics, workspace.blocks, problem.scale, plan,
+        describe(dq, 64, width), workspace.statistics, workspace.blocks, problem.scale, plan,
         problem.batch, problem.heads, ceil_div(problem.seq_q, 128), 1 if problem.right is None else 3 * processors,
         *features, chunks, variant=(q.device, problem.dtype, chunks, unused(features)),
     )  # fmt: skip
@@ -59,13 +59,14 @@ def _key_gradients(
     members = heads_per_tile(problem, (problem.dim + problem.dim_v) // 4, processors)
     heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
     dk, dv = (allocate(x, (*x.shape[:-2], heads, x.shape[-1])) for x in (k, tensors.v))
-    # dK and dV fit the registers together only at 192 and 128, and only without a softcap's derivative beside P.
-    for wanted in (BOTH,) if value_width == 128 and problem.softcap is None else (DK, DV):
+    # At 192 and 128, dK and dV fit the registers together, with no room for a softcap's derivative or a copy.
+    fit_together = value_width == 128 and problem.softcap is None and not COPIES_OPERANDS
+    for wanted in (BOTH,) if fit_together else (DK, DV):
         plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, 128)
         launch(
             wide_keys_kernel, (min(processors, blocks * heads),), *operands,
-            Descriptor(statistics, statistics.shape, [1], [64], STATISTICS_LAYOUT), describe(dk, seq_k, 64, width),
-            describe(dv, seq_k, 64, value_width // 2), workspace.blocks, heads // problem.kv_heads, problem.scale, plan,
+            Descriptor(statistics, statistics.shape, [1], [64], STATISTICS_LAYOUT), describe(dk, 64, width),
+            describe(dv, 64, value_width // 2), workspace.blocks, heads // problem.kv_heads, problem.scale, plan,
             problem.batch, heads, ceil_div(seq_k, 128), 1 if problem.right is None else 2 * processors, *features,
             chunks, wanted.value, variant=(k.device, problem.dtype, chunks, wanted.value, unused(features)),
         )  # fmt: skip

@@ -141,8 +141,13 @@ def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, 
     elif not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 2 < programs / processors <= 6:
         # The sequences of a dense cache are mostly about as long. With half tiles all run at once, and end together.
         return tile._replace(keys=tile.keys // 2, warps=tile.warps // 2), 1, False
-    elif problem.batch > 1:  # only several programs a processor even out unequal lengths
-        return tile, min(ceil_div(12 * processors, programs), most_splits), programs > processors
+    elif programs > processors:
+        # A split costs a pipeline start and a merge. Taking the longest sequences first evens out the load without.
+        if tile.stages > 1 and problem.page_size:  # the page lookup doubles the stages that a tile is in flight
+            tile = tile._replace(stages=2 * tile.stages - 1)
+        return tile, min(ceil_div(3 * processors, programs), most_splits), True
+    elif problem.batch > 1:  # few sequences of unequal lengths
+        return tile, min(3 * processors // programs, most_splits), False
     return tile, max(1, min(processors // programs, most_splits)), False
 
 

@@ -71,7 +71,9 @@ class _Script:
     def __init__(self, inputs: list[Any], journal: Journal, results: Results) -> None:
         numbers = {id(x): at for at, x in enumerate([*inputs, *(x for x, _ in journal.allocations)]) if x is not None}
         self._allocations = [(x.shape, x.dtype, is_zeroed) for x, is_zeroed in journal.allocations]
-        self._launches = [(kernel, grid, _rebuilder(arguments, numbers)) for kernel, grid, arguments in journal.launches]
+        self._launches = [
+            (kernel, grid, _rebuilder(arguments, numbers)) for kernel, grid, arguments in journal.launches
+        ]
         self._results = _rebuilder(results, numbers)
 
     def run(self, tensors: list[Any]) -> Results:

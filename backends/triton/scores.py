@@ -14,6 +14,7 @@ from torch import Tensor
 from attnhub.plugin import Problem, Tensors
 
 from ..support.dropout import threshold
+from ..support.layout import collapsed
 from . import dropout
 from .launch import INTERPRETED, constant
 from .tiles import Family
@@ -83,6 +84,8 @@ def _float32_precision(problem: Problem, family: Family) -> str:
 def _with_strides(x: Tensor | None) -> tuple[Any, ...]:
     if x is None:
         return (None,) * 5
+    if x.dtype == torch.float64:  # the kernel works in float32 anyway, and wider tiles may not fit in shared memory
+        x = collapsed(x).float()
     strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.view(torch.uint8) if x.dtype == torch.bool else x, *strides
 
