@@ -39,7 +39,8 @@ def check_backward(
     truth = reference.backward(problem, tensors, saved, d_out, d_lse)
     q, k, v, incoming = map(_largest, (*tensors[:3], d_out))
     of_scores = incoming * v + (0 if d_lse is None else _largest(d_lse))
-    terms = of_scores * abs(problem.scale) * k, of_scores * abs(problem.scale) * q, incoming, of_scores, of_scores
+    of_q, of_k = (of_scores * max(1, abs(problem.scale) * other) for other in (k, q))
+    terms = of_q, of_k, incoming, of_scores, of_scores
     # A kernel holds the scores' gradients in the input dtype, where a loss scale makes them overflow on purpose.
     may_overflow = of_scores * problem.dim_v > torch.finfo(problem.dtype).max
     for what, got, wanted, term in zip(Gradients._fields, gradients, truth, terms, strict=True):
