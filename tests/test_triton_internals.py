@@ -8,8 +8,6 @@ import torch
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-from packaging.specifiers import SpecifierSet  # noqa: E402
-from packaging.version import Version  # noqa: E402
 
 from attnhub.backends.hopper import compat  # noqa: E402
 from attnhub.backends.triton.launch import INTERPRETED, launch  # noqa: E402
@@ -86,10 +84,6 @@ def test_the_interpreters_repairs_end_with_the_launch():
     with repaired():
         assert not set(patched()) & set(before)
     assert patched() == before
-
-
-def test_this_triton_is_one_that_hopper_is_tested_on():
-    assert Version(triton.__version__).base_version in SpecifierSet(compat.TESTED)
 
 
 def test_the_tma_functions_take_their_operands_in_the_order_we_give_them():

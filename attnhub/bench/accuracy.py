@@ -1,6 +1,6 @@
 """The error of a large call against float64, on a sample that the oracle can afford."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from attnhub.conformance.oracle import reference
 _ROWS = 128
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     """The last rows of the last sequence, for the query heads of the last key head. They see the most keys."""
 
     index: tuple[int | slice, ...]  # into q, the output or their gradients

@@ -53,7 +53,7 @@ class Workload(Data):
     dtype: Annotated[DType, BeforeValidator(_dtype_name)] = "bfloat16"
     causal: bool = False
     window: tuple[_Side, _Side] | None = None
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     softcap: _Cap | None = None
     alibi: bool = False
     sinks: bool = False
