@@ -24,7 +24,7 @@ def _widths(problem: Problem) -> tuple[int, int, int]:
 
 
 def _operands(problem: Problem, tensors: Tensors, d_out: Tensor) -> tuple[Descriptor, ...]:
-    (_, width, value_width), seq_q, seq_k = _widths(problem), problem.seq_q, problem.seq_k
+    _, width, value_width = _widths(problem)
     return (
         describe(tensors.q, 64, width), describe(tensors.k, 64, width),
         describe(tensors.v, 64, value_width), describe(d_out, 64, value_width),
@@ -49,12 +49,8 @@ def _query_gradient(
 def _key_gradients(
     problem: Problem, tensors: Tensors, operands: tuple[Descriptor, ...], workspace: Workspace, processors: int
 ) -> tuple[Tensor, Tensor]:
-    k, seq_k, statistics, (chunks, width, value_width) = (
-        tensors.k,
-        problem.seq_k,
-        workspace.statistics,
-        _widths(problem),
-    )
+    chunks, width, value_width = _widths(problem)
+    k, statistics = tensors.k, workspace.statistics
     # Only Q and dO have to stay in L2. This is the width at which they and the dQ sums would take as much.
     members = heads_per_tile(problem, (problem.dim + problem.dim_v) // 4, processors)
     heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
@@ -67,8 +63,8 @@ def _key_gradients(
             wide_keys_kernel, (min(processors, blocks * heads),), *operands,
             Descriptor(statistics, statistics.shape, [1], [64], STATISTICS_LAYOUT), describe(dk, 64, width),
             describe(dv, 64, value_width // 2), workspace.blocks, heads // problem.kv_heads, problem.scale, plan,
-            problem.batch, heads, ceil_div(seq_k, 128), 1 if problem.right is None else 2 * processors, *features,
-            chunks, wanted.value, variant=(k.device, problem.dtype, chunks, wanted.value, unused(features)),
+            problem.batch, heads, ceil_div(problem.seq_k, 128), 1 if problem.right is None else 2 * processors,
+            *features, chunks, wanted.value, variant=(k.device, problem.dtype, chunks, wanted.value, unused(features)),
         )  # fmt: skip
     if heads > problem.kv_heads:
         dk, dv = (sum_copies(x, problem.kv_heads) for x in (dk, dv))
