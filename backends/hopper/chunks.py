@@ -15,7 +15,7 @@ from .rings import Ring, first_step, peek, wait_until_full, write_block
 @gluon.jit
 def zero_chunks(ring: Ring) -> gl.tuple:
     """An accumulator as wide as a slot of `ring`."""
-    sums = ()
+    sums: gl.tuple = ()
     for _ in gl.static_range(ring.buffers.shape[0] // ring.full.shape[0]):
         sums += (zero_acc(ring.buffers.shape[-1]),)
     return sums
@@ -37,7 +37,8 @@ def start_dots(kept: Ring, SLOT: gl.constexpr, visited: Ring, step: gl.tensor) -
 @gluon.jit
 def start_sums(packed: gl.tensor, ring: Ring, step: gl.tensor, sums: gl.tuple) -> gl.tuple:
     """Start sums += packed @ ring[step]."""
-    factors, started = unpack(packed, ring.buffers.dtype), ()
+    factors = unpack(packed, ring.buffers.dtype)
+    started: gl.tuple = ()
     for chunk in gl.static_range(len(sums)):
         started += (start_accumulate(factors, peek(ring, step, chunk), sums[chunk]),)
     return started
