@@ -116,3 +116,47 @@ def test_the_activation_memory_budget_is_read_live():
     assert _internals.activation_memory_budget() == 1
     with torch._functorch.config.patch(activation_memory_budget=0.5):
         assert _internals.activation_memory_budget() == 0.5
+
+
+@pytest.mark.parametrize(("text", "expected"), [(None, False), ("0", False), (" Off ", False), ("1", True)])
+def test_a_switch_is_read_live(text, expected, monkeypatch):
+    is_on = _internals.switch_reader("ATTNHUB_TEST_VARIABLE")
+    if text is not None:
+        monkeypatch.setenv("ATTNHUB_TEST_VARIABLE", text)
+    assert is_on() is expected
+
+
+def test_views_are_told_from_their_bases():
+    assert _internals.is_view(X[:1]) and not _internals.is_view(X) and not _internals.is_view(X[:1].detach())
+
+
+def test_autocast_and_forward_mode_are_ambient_effects():
+    assert not _internals.has_ambient_effects()
+    for context in torch.autocast("cpu"), forward_ad.dual_level():
+        with context:
+            assert _internals.has_ambient_effects()
+
+
+def test_the_profiler_is_noticed():
+    assert not _internals.is_profiling()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert _internals.is_profiling()
+
+
+def test_a_direct_apply_records_a_gradient():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(_internals.direct_apply(Double)(x), x) == (2,)
+
+
+@pytest.mark.gpu
+def test_the_current_gpu_is_read_and_can_be_kept_waiting():
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    _internals.idle_gpu(4_000_000)
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 1
+    assert _internals.current_cuda_device() == torch.cuda.current_device()

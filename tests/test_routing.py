@@ -119,8 +119,11 @@ DEMANDING = [
 
 @pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "sm_70"])
 def test_nothing_up_to_head_dim_512_reaches_the_fallback(architecture):
+    """Except where even the smallest backward tile overflows shared memory."""
+    widest = {"sm_75": (256, 128)} | dict.fromkeys(("sm_86", "sm_89", "sm_120", "sm_121"), (512, 256))
     for dtype in torch.float16, torch.bfloat16, torch.float32:
-        for head_dim in 1, 20, 64, 136, 256, 511, 512:
+        limit = widest.get(architecture, (512, 512))[dtype == torch.float32]
+        for head_dim in (dim for dim in (1, 20, 64, 128, 136, 256, 511, 512) if dim <= limit):
             for call in DEMANDING:
                 decision = explain(architecture, dtype=dtype, head_dim=head_dim, **call)
                 assert "sdpa-chunked" not in (decision.forward, decision.backward), str(decision)

@@ -19,8 +19,8 @@ from tests.test_gpu_runtime import HALF, OURS, train_step
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
 
 FUSED = [name for name in BACKENDS if name != "sdpa-chunked"]
-RANDOM_KINDS = int(os.environ.get("ATTNHUB_TEST_KINDS", "12"))
-CALLS_PER_KIND = 15
+RANDOM_KINDS = 24
+CALLS_PER_KIND = 22
 
 
 @pytest.fixture

@@ -89,6 +89,8 @@ def _elements(p: Problem) -> int:
 def _expanded_bias(p: Problem) -> int:
     """The size of bias and mask as one additive tensor with a full key axis, if that is larger than either."""
     shapes = [shape for shape in (p.bias_shape, p.mask_shape) if shape is not None]
+    if shapes and p.key_range:
+        shapes.append((p.batch, 1, 1, p.seq_k))
     size = math.prod(max((shape[axis] for shape in shapes), default=0) for axis in range(3)) * p.seq_k
     return size if all(size > math.prod(shape) for shape in shapes) else 0
 

@@ -1,4 +1,4 @@
-"""Bias and mask as the one additive tensor that PyTorch's fused kernels take."""
+"""Bias, mask and key range as the one additive tensor that PyTorch's fused kernels take."""
 
 import torch
 from torch import Tensor
@@ -10,20 +10,30 @@ from .layout import collapsed
 
 def additive_scores(problem: Problem, tensors: Tensors) -> Tensor | None:
     """A tensor in q's dtype that broadcasts to (B, H, Sq, Sk), with a full key axis and rows on 16 bytes."""
-    parts = [collapsed(x) for x in (tensors.bias, tensors.mask) if x is not None]
-    if not parts:
-        return None
-    first = parts[0]
-    is_ready = first.shape[-1] == problem.seq_k and problem.seq_k % 8 == 0 and first.data_ptr() % 16 == 0
-    if tensors.mask is None and is_ready and first.is_contiguous():
-        return first.view(-1).view(first.shape)
-    outer = torch.broadcast_shapes(*(part.shape for part in parts))[:3]
+    bias = None if tensors.bias is None else collapsed(tensors.bias)
+    masks = [] if tensors.mask is None else [collapsed(tensors.mask)]
+    if problem.key_range:
+        masks.append(_key_range_mask(problem, tensors))
+    if not masks and (bias is None or _is_ready(bias, problem)):
+        return None if bias is None else bias.view(-1).view(bias.shape)
+    outer = torch.broadcast_shapes(*(x.shape for x in (bias, *masks) if x is not None))[:3]
     scores = tensors.q.new_zeros((*outer, -(-problem.seq_k // 8) * 8))[..., : problem.seq_k]
-    if tensors.bias is not None:
-        scores.copy_(first)
-    if tensors.mask is not None:
-        scores.masked_fill_(~parts[-1], -torch.inf)
+    if bias is not None:
+        scores.copy_(bias)
+    for mask in masks:
+        scores.masked_fill_(~mask, -torch.inf)
     return scores
+
+
+def _is_ready(bias: Tensor, problem: Problem) -> bool:
+    return bias.shape[-1] == problem.seq_k and not (problem.seq_k % 8 or bias.data_ptr() % 16) and bias.is_contiguous()
+
+
+def _key_range_mask(problem: Problem, tensors: Tensors) -> Tensor:
+    keys = torch.arange(problem.seq_k, device=tensors.q.device)
+    start = 0 if tensors.key_start is None else tensors.key_start[:, None, None, None]
+    end = problem.seq_k if tensors.key_end is None else tensors.key_end[:, None, None, None]
+    return (keys >= start) & (keys < end)
 
 
 def expanded(scores: Tensor | None, problem: Problem) -> Tensor | None:

@@ -1,0 +1,240 @@
+"""Routing by a table of times. The backends here are stand-ins, and their times are made up."""
+
+import json
+import threading
+import warnings
+
+import pytest
+import torch
+
+import attnhub
+from attnhub.bench.conversion import problem_of, workload_of
+from attnhub.bench.grid import default_grid
+from attnhub.bench.workloads import Workload, load_suite
+from attnhub._inspection import checked_call
+from attnhub.registry import files
+from attnhub.registry.targets import resolve
+from attnhub.routing import planning, stored, tables
+from attnhub.routing.estimate import Estimator, coordinates
+from tests.fakes import staged
+from tests.helpers import ROOT, meta_qkv, qkv, run_python
+
+CPU = torch.device("cpu")
+
+# A table in format 1, as released. It must keep opening as it stands.
+FORMAT_1 = """{"format": 1, "gpu": {"name": "CPU", "vendor": "other", "architecture": "cpu"}, "versions": %s, "points": [
+{"call":{"batch":2,"seq":24,"heads":[4,4],"dim":32,"dtype":"float32"},"times":{"sdpa-chunked":{"forward":[10.0,10.0]},"sdpa-cpu":{"forward":[90.0,90.0]}}}
+]}
+"""  # noqa: E501
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "_plans_made", type(planning._plans_made)())
+    with staged(tmp_path) as stage:
+        yield stage
+
+
+@pytest.fixture
+def routes(tmp_path, monkeypatch, stage):
+    monkeypatch.setenv("ATTNHUB_ROUTES", str(tmp_path / "routes.json"))
+    return tmp_path / "routes.json"
+
+
+def point(seq, dropout=0.0, **times):
+    """Each time is (forward, backward) on the device, and perhaps the host's."""
+    call = Workload(batch=2, seq=seq, heads=(4, 4), dim=32, dtype="float32", dropout=dropout)
+    passes = {
+        name: {"forward": (forward, host[0] if host else 1), "backward": (backward, host[0] if host else 1)}
+        for name, (forward, backward, *host) in times.items()
+    }
+    return stored.Point(call=call, times=passes)
+
+
+def write(path, *points, **fields):
+    content = {"gpu": resolve(CPU).gpu, "versions": tables.package_versions(), "points": list(points)} | fields
+    stored.save(stored.RouteTable(**content), path)
+
+
+def route(seq=24, grad=True, **keywords):
+    with attnhub.record() as decisions:
+        attnhub.attention(*qkv(seq=seq, grad=grad), **keywords)
+    return decisions[0].forward, decisions[0].backward, decisions[0].basis
+
+
+@pytest.fixture
+def rivals(stage):
+    return stage.add_backend("left"), stage.add_backend("right")
+
+
+@pytest.mark.usefixtures("rivals")
+class TestRanking:
+    def test_each_pass_takes_its_own_fastest(self, routes):
+        write(routes, point(24, left=(10, 50), right=(20, 30)))
+        assert route() == ("left", "right", "measured")
+
+    def test_an_unmeasured_length_follows_the_nearest_measured_one(self, routes):
+        write(routes, point(16, left=(10, 10), right=(20, 20)), point(256, left=(200, 200), right=(100, 100)))
+        assert [route(seq)[0] for seq in (12, 27, 180, 300)] == ["left", "left", "right", "right"]
+
+    def test_a_call_unlike_any_measured_one_keeps_the_default_order(self, routes):
+        write(routes, point(24, left=(10, 10)))
+        assert attnhub.explain(*meta_qkv(seq=65536, dim=256), gpu=CPU).basis == "default"
+
+    def test_host_time_decides_a_small_call(self, routes):
+        write(routes, point(24, left=(5, 5, 90), right=(20, 20, 30)))
+        assert route()[:2] == ("right", "right")
+
+    def test_a_forced_choice_stands(self, routes):
+        write(routes, point(24, left=(10, 10), right=(99, 99)))
+        assert route(backend="right") == route(backend="right,left") == ("right", "right", "forced")
+
+    def test_dropout_takes_the_best_sum_with_or_without_gradients(self, routes):
+        write(routes, point(24, 0.5, left=(10, 50), right=(20, 30)))
+        assert route(dropout_p=0.5)[:2] == ("right", "right")
+        assert route(dropout_p=0.5, grad=False)[0] == "right"
+
+    def test_a_fast_backend_that_cannot_serve_is_passed_over(self, routes, stage):
+        stage.add_backend("plain", features=(), dropout=None)
+        write(routes, point(24, plain=(1, 1), left=(20, 20), right=(30, 30)))
+        assert route()[0] == "plain" and route(causal=True)[0] == "left"
+
+    def test_a_copy_counts(self, routes, stage):
+        stage.add_backend("copier", copies_strided=True)
+        write(routes, point(512, copier=(100, 100), left=(100.1, 100.1)))
+        q, k, v = qkv(seq=512)
+        assert attnhub.explain(q, k, v).forward == "copier"
+        assert attnhub.explain(q.transpose(1, 2).contiguous().transpose(1, 2), k, v).forward == "left"
+
+
+@pytest.mark.usefixtures("rivals")
+class TestPlanning:
+    @pytest.fixture(autouse=True)
+    def planner(self, routes, stage):
+        stage.add_backend("planner", plan_ms=1.0)
+        write(routes, *(point(24, rate, planner=(10, 10), left=(30, 30)) for rate in (0.0, 0.5)))
+
+    def test_a_repeated_shape_moves_over(self):
+        assert "to plan this shape" in attnhub.explain(*qkv()).rejected["planner"][0]
+        assert [route(grad=False)[0] for _ in range(4)] == ["left", "left", "planner", "planner"]
+        assert attnhub.explain(*qkv()).forward == "planner"
+
+    def test_changing_lengths_plan_only_the_first_few(self):
+        routes = [{route(seq, grad=False)[0] for _ in range(8)} for seq in range(20, 30)]
+        assert routes == [{"left", "planner"}] * planning.FREE_PLANS + [{"left"}] * (10 - planning.FREE_PLANS)
+
+    def test_a_shape_that_stays_earns_its_plan(self):
+        for seq in range(20, 20 + planning.FREE_PLANS):
+            for _ in range(planning.REPEATS):
+                route(seq, grad=False)
+        found = [route(24, grad=False)[0] for _ in range(60)]
+        assert set(found[:45]) == {"left"} and set(found[55:]) == {"planner"}  # 20 us a call against 1 ms
+
+    @pytest.mark.parametrize("keywords", [{"dropout_p": 0.5}, {"deterministic": True}])
+    def test_history_never_moves_a_dropout_or_deterministic_call(self, keywords):
+        assert {route(**keywords)[:2] for _ in range(80)} == {("left", "left")}
+
+    def test_forced_it_runs_at_once(self):
+        assert route(backend="planner")[0] == "planner"
+
+
+def with_versions(text):
+    return text % json.dumps(tables.package_versions() | {"attnhub": "0.0.1"})
+
+
+@pytest.mark.parametrize("dress", [str, lambda text: "\ufeff" + text, lambda text: " " + text.replace("\n", " \r\n")])
+def test_format_1_opens_whichever_attnhub_wrote_it(routes, dress):
+    routes.write_bytes(dress(with_versions(FORMAT_1)).encode())
+    with warnings.catch_warnings(action="error"):
+        assert route(grad=False) == ("sdpa-chunked", None, "measured")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda text: text[:150], "not valid JSON"),
+        (lambda text: "", "not valid JSON"),
+        (lambda text: "[1]", "its format is None"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "its format is 2"),
+        (lambda text: text.replace('"CPU"', '"H100"'), "measured on H100"),
+        (lambda text: text.replace(str(torch.__version__), "2.0.0"), "stale, measured with torch 2.0.0"),
+        (lambda text: text.replace('"heads"', '"haeds"'), "Did you mean 'heads'"),
+        (lambda text: text.replace('"sdpa-cpu"', '"sdpa-cpo"'), "Did you mean 'sdpa-cpu'"),
+        (lambda text: text.replace("10.0,", "-1,"), "greater than 0"),
+        (lambda text: text.replace("10.0,", "NaN,"), "points.0.times"),
+        (lambda text: text[: text.index("\n")] + "]}", "holds no times"),
+        (lambda text: text + " " * files.MAX_BYTES, "larger than the limit"),
+    ],
+)
+def test_a_bad_table_gives_one_warning_and_the_shipped_routes(routes, spoil, words):
+    routes.write_text(spoil(with_versions(FORMAT_1)))
+    with pytest.warns(attnhub.RoutesWarning, match=words) as caught:
+        found = {route(seq, grad=False) for seq in (24, 25, 26)}
+    assert found == {("sdpa-cpu", None, "default")}
+    assert len(caught) == 1 and str(routes) in str(caught[0].message)
+
+
+def test_readers_never_see_half_a_table(routes):
+    points = [point(seq, left=(1, 1)) for seq in range(1, 300)]
+    write(routes, *points)
+    done, sizes = threading.Event(), []
+
+    def read():
+        while not done.is_set():
+            try:
+                sizes.append(len(json.loads(routes.read_text())["points"]))
+            except ValueError:
+                sizes.append(None)
+
+    readers = [threading.Thread(target=read) for _ in range(8)]
+    for reader in readers:
+        reader.start()
+    for count in (10, 299) * 5:
+        write(routes, *points[:count])
+    done.set()
+    for reader in readers:
+        reader.join()
+    assert set(sizes) <= {10, 299} and sizes
+    assert [file.name for file in routes.parent.iterdir()] == ["routes.json"]
+
+
+@pytest.mark.parametrize("name", load_suite(None, torch.device("cuda"), []))
+def test_a_workload_and_its_real_call_lie_at_one_point(name):
+    workload = load_suite(None, torch.device("cuda"), [])[name]
+    real = checked_call(*workload.make(torch.device("meta")))[0]
+    assert coordinates(problem_of(workload)) == pytest.approx(coordinates(real))
+    assert coordinates(problem_of(workload_of(real))) == pytest.approx(coordinates(real), abs=0.01)
+
+
+class TestShippedTable:
+    @pytest.fixture(scope="class")
+    def table(self):
+        return stored.load(files.shipped("routes") / "sm_90.json", stored.RouteTable)
+
+    def test_it_covers_the_grid(self, table):
+        assert [point.call for point in table.points] == default_grid()
+
+    def test_only_hopper_uses_it(self):
+        bases = {gpu: attnhub.explain(*meta_qkv(), gpu=gpu).basis for gpu in ("h100", "a100", "b200", "mi300x")}
+        assert bases == {"h100": "measured", "a100": "default", "b200": "default", "mi300x": "default"}
+
+    def test_the_unseen_shapes_are_unseen(self):
+        seen = {*default_grid(), *load_suite(None, torch.device("cuda"), []).values()}
+        unseen = load_suite(ROOT / "benchmarks" / "unseen-shapes.toml", CPU, [])
+        assert len(unseen) == 20 and not seen & set(unseen.values())
+
+    def test_a_call_left_out_of_it_is_still_routed_well(self, table):
+        ratios = []
+        for at, left_out in enumerate(table.points):
+            others = table.model_copy(update={"points": table.points[:at] + table.points[at + 1 :]})
+            estimates = Estimator(others, reach=1e9).estimate(problem_of(left_out.call))
+            for pass_ in "forward", "backward":
+                times = {name: own[pass_][0] for name, own in left_out.times.items() if pass_ in own}
+                if times:
+                    ratios.append(min(times.values()) / times[min(times, key=lambda name: estimates[name, pass_])])
+        assert sum(ratios) / len(ratios) > 0.97
+
+
+def test_import_adds_under_a_quarter_of_a_second():
+    script = "import time, torch; began = time.process_time(); import attnhub; print(time.process_time() - began)"
+    assert min(float(run_python("-c", script).stdout) for _ in range(2)) < 0.25

@@ -1,0 +1,142 @@
+"""What a user runs to see and improve routes: benchmark(), record(), the log, the profiler, and `attnhub tune`."""
+
+import json
+import logging
+import re
+import time
+
+import pytest
+import torch
+
+import attnhub
+from attnhub.bench.tuner import measure
+from attnhub.bench.workloads import Workload
+from attnhub.plugin import Forward
+from attnhub.routing import recording, stored
+from tests.fakes import staged
+from tests.helpers import ints, qkv, run_python
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with staged(tmp_path) as stage:
+        yield stage
+
+
+def slow_down(backend, method, seconds):
+    run = getattr(backend, method)
+    setattr(backend, method, lambda *arguments: time.sleep(seconds) or run(*arguments))
+
+
+def test_benchmark_times_each_eligible_backend_and_says_why_not_the_others(stage):
+    slow_down(stage.add_backend("slow"), "backward", 0.03)
+    q, k, v = (x.transpose(1, 2) for x in qkv(grad=True))
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        result = attnhub.benchmark(q, k, v, softcap=5.0, layout="bhsd")
+    found = {(each.backend, each.mode): each for each in result.measurements}
+    assert found["slow", "training"].ms > 30 > found["slow", "forward"].ms
+    assert found["auto", "forward"].route == "slow"
+    assert found["sdpa-chunked", "training"].error < 1e-5
+    assert "softcap=5.0" in found["sdpa-cpu", "forward"].skipped
+    assert "sdpa-chunked" in str(result) and "Sq24 Sk24 H4/4" in str(result)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_benchmark_takes_packed_and_cache_calls():
+    q, k, v = qkv()
+    offsets = ints(0, 5, 24)
+    bounds = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 19, "max_seqlen_k": 19}
+    packed = attnhub.benchmark(q[0], k[0], v[0], **bounds, causal=True, backend="chunked")
+    cached = attnhub.benchmark(q[:, :1], k, v, cache_lengths=ints(7, 20), backend="chunked")
+    assert {each.mode for each in packed.measurements} == {"forward", "training"}
+    assert all(each.error < 1e-5 for each in packed.measurements + cached.measurements)
+    assert all(each.gbps > 0 for each in cached.measurements)
+
+
+def test_a_timed_record_reports_each_distinct_call(stage, capsys):
+    stage.add_backend("half-only", dtypes=("bfloat16",))
+    stage.add_backend("missing", faults={"probe": ModuleNotFoundError("No module named 'missing'")})
+    slow_down(stage.add_backend("slow"), "backward", 0.02)
+    with attnhub.record(timed=True) as decisions:
+        for _ in range(3):
+            attnhub.attention(*qkv(grad=True), causal=True).sum().backward()
+        attnhub.attention(*qkv(seq=9))
+    report = capsys.readouterr().out
+    assert len(decisions) == 4
+    assert report.index("3 x dense float32 B2 Sq24") < report.index("1 x dense float32 B2 Sq9")
+    assert float(re.search(r"backward: slow, ([\d.]+) ms", report)[1]) > 60
+    assert "float32 rules out half-only" in report and "missing is not installed" in report
+
+
+def test_an_untimed_record_prints_nothing(capsys):
+    with attnhub.record() as decisions:
+        attnhub.attention(*qkv())
+    assert len(decisions) == 1 and capsys.readouterr().out == ""
+
+
+def test_the_profiler_shows_ranges_by_backend():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        attnhub.attention(*qkv(grad=True), backend="chunked").sum().backward()
+    assert {"attnhub sdpa-chunked forward", "attnhub sdpa-chunked backward"} <= {e.name for e in profile.events()}
+
+
+def test_the_log_has_each_new_decision_once(monkeypatch, caplog):
+    monkeypatch.setattr(recording, "_logged", set())
+    with caplog.at_level(logging.INFO, "attnhub"):
+        attnhub.attention(*qkv(seq=5))
+        monkeypatch.setenv("ATTNHUB_LOG", "1")
+        for seq in 5, 5, 6, 5:
+            attnhub.attention(*qkv(seq=seq))
+    assert [re.search(r"Sq\d", message)[0] for message in caplog.messages] == ["Sq5", "Sq6"]
+    assert "forward: sdpa-cpu" in caplog.messages[0]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_the_tuner_trusts_no_time_of_a_wrong_backend(stage, dropout):
+    wrong = stage.add_backend("wrong")
+    forward = wrong.forward
+    wrong.forward = lambda *arguments: Forward(forward(*arguments).out * 1.1, forward(*arguments).lse)
+    stage.add_backend("forward-only", backward=False)
+    workload = Workload(seq=40, heads=(2, 1), dim=16, dtype="float32", dropout=dropout)
+    point, faults = measure(workload, ["wrong", "forward-only", "sdpa-chunked"], CPU)
+    assert {name: set(passes) for name, passes in point.times.items()} == {
+        "forward-only": {"forward"},
+        "sdpa-chunked": {"forward", "backward"},
+    }
+    assert len(faults) == 1 and faults[0].startswith("wrong: RuntimeError: wrong result")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the command measures the GPU if there is one")
+def test_recorded_calls_are_tuned_and_then_routed_by_measurement(tmp_path):
+    q, k, v = qkv()
+    with attnhub.record(save=tmp_path / "calls.json"):
+        for _ in range(2):
+            attnhub.attention(q, k, v, causal=True)
+        attnhub.kvcache_attention(q[:, :1], k, v, cache_lengths=9)
+        attnhub.attention(q[:0], k[:0], v[:0])
+    assert len(stored.load(tmp_path / "calls.json", stored.SavedCalls).calls) == 2
+
+    env = {"XDG_CACHE_HOME": str(tmp_path)}
+    run_python("-m", "attnhub", "tune", "--calls", tmp_path / "calls.json", env=env)
+    table = json.loads((tmp_path / "attnhub" / "routes-cpu.json").read_text())
+    assert (table["format"], table["gpu"]["name"], table["versions"]["torch"]) == (1, "CPU", torch.__version__)
+    shape = "--batch 2 --seq 24 --heads 4 --dim 32 --dtype float32 --causal --json".split()  # noqa: SIM905
+    assert json.loads(run_python("-m", "attnhub", "explain", *shape, env=env).stdout)["basis"] == "measured"
+
+
+def test_saved_calls_of_format_1_open(tmp_path):
+    (tmp_path / "calls.json").write_text('{"format": 1, "calls": [\n{"lengths":[9,4],"heads":[4,2],"dim":32}\n]}\n')
+    expected = Workload(lengths=(9, 4), heads=(4, 2), dim=32)
+    assert stored.load(tmp_path / "calls.json", stored.SavedCalls).calls == [expected]
+
+
+def test_bench_draws_a_picture(tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "suite.toml").write_text('tiny = { seq = 32, heads = [2, 2], dim = 16, dtype = "float32" }')
+    options = "--workloads", tmp_path / "suite.toml", "--backend", "auto", "--backend", "chunked", "--rounds", "1"
+    run_python("-m", "attnhub", "bench", *options, "--plot", tmp_path / "bench.svg")
+    picture = (tmp_path / "bench.svg").read_text()
+    assert "tiny" in picture and "chunked" in picture
