@@ -1,4 +1,4 @@
-"""`xformers`: its CUTLASS operators, pinned. Left to itself, xformers would dispatch to kernels with other contracts."""
+"""`xformers`: its CUTLASS operators, pinned. Left to itself, it would pick kernels with other contracts."""
 
 from typing import Any
 

@@ -188,7 +188,7 @@ def test_200_lengths_build_a_handful_of_kernels(backend, call, builds):
     assert max(map(builds.count, builds)) <= 3, builds
 
 
-def _rows_of_other_families():
+def _rows_of_all_families():
     if not PORTABLE:
         return []
     from attnhub.backends.triton.tiles import families
@@ -197,7 +197,7 @@ def _rows_of_other_families():
 
 
 @pytest.mark.parametrize("backend", PORTABLE)
-@pytest.mark.parametrize(("name", "at"), _rows_of_other_families())
+@pytest.mark.parametrize(("name", "at"), _rows_of_all_families())
 def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatch):
     from attnhub.backends.triton.tiles import families
 
@@ -205,7 +205,8 @@ def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatc
     if name == "hopper" and adapter.family is not family:
         pytest.skip("these tiles need Hopper's shared memory")
     row = family.tiles[at]
-    monkeypatch.setattr(adapter, "family", adapter.family.model_copy(update={"tiles": (row,)}))
+    for_any_call = row.model_copy(update={"when": frozenset()})
+    monkeypatch.setattr(adapter, "family", adapter.family.model_copy(update={"tiles": (for_any_call,)}))
     sizes = {"dim": row.dim, "dtype": torch.float32 if "float32" in row.when else torch.bfloat16, "causal": True}
     bias = "hqk" if "dense_scores" in row.when else None
     check_case(Case(queries=(210,), keys=(300,), heads=4, kv_heads=2, bias=bias, **sizes), backend, DEVICE)

@@ -26,6 +26,8 @@ LONG_CASES = {
     "float32": replace(_CAUSAL, queries=(3000,), heads=2, kv_heads=1, dim=64, dtype=torch.float32),
     "packed": _PACKED,
     "packed-deterministic": replace(_UNEVEN, deterministic=True),
+    "value-dim": replace(_CAUSAL, dim=192, dim_v=128, deterministic=True),
+    "packed-wide": replace(_UNEVEN, dim=256, deterministic=True),
     "decode": _DECODE,
     "decode-paged": replace(_DECODE, page_size=256, append=True),
 }

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import attnhub
+from attnhub._inspection import checked_call
 from attnhub.bench.conversion import problem_of, workload_of
 from attnhub.bench.grid import default_grid
 from attnhub.bench.workloads import Workload, load_suite
-from attnhub._inspection import checked_call
 from attnhub.registry import files
 from attnhub.registry.targets import resolve
 from attnhub.routing import planning, stored, tables

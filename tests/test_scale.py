@@ -173,9 +173,7 @@ def test_10000_calls_of_changing_shapes_leave_memory_flat(backend):
 
     host, allocated, reserved = run(range(2600))  # builds the kernels, and fills the bounded caches
     later_host, later_allocated, later_reserved = run(range(2600, 12600))
-    print(
-        f"host {later_host - host:+.1f} MiB, allocated {later_allocated - allocated:+} B, reserved {later_reserved - reserved:+} MiB"
-    )
+    print(f"host {later_host - host:+.1f} MiB, GPU {later_reserved - reserved:+} MiB")
     assert later_allocated == allocated
     assert later_reserved - reserved < 32
     assert later_host - host < 16
@@ -184,15 +182,16 @@ def test_10000_calls_of_changing_shapes_leave_memory_flat(backend):
 @pytest.mark.parametrize("backend", ["auto", *backends_with("causal", backward=True)])
 def test_ten_times_the_length_takes_about_ten_times_the_memory(backend):
     def peak(seq):
+        gc.collect()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         q, k, v = qkv(1, seq, 8, 128, grad=True, **HALF)
         train_step(q, k, v, torch.ones_like(q), causal=True, backend=backend)
         return torch.cuda.max_memory_allocated() - before
 
-    ratio = peak(40960) / peak(4096)
-    print(f"{backend}: {ratio:.1f} times")
-    assert ratio < 11
+    long, short = peak(40960), peak(4096)
+    print(f"{backend}: {short >> 20} MiB, then {long >> 20} MiB")
+    assert long / short < 11
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

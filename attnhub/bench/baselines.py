@@ -66,7 +66,7 @@ def flex(problem: Problem, call: Call) -> Attend:
     if problem.call == "packed" and (not problem.equal_lengths or problem.alibi):
         raise UnsupportedError("it is timed on packed batches only for self-attention without ALiBi")
     torch.compiler.reset()  # past a few recompiles it would quietly run unfused
-    compiled = torch.compile(module.flex_attention, dynamic=False)
+    compiled: Callable[..., Any] = torch.compile(module.flex_attention, dynamic=False)
     batch, seq_q, seq_k = (1, len(q), len(k)) if q.ndim == 3 else (len(q), q.shape[1], k.shape[1])
     lengths = (
         keywords["cache_lengths"] + torch.zeros(batch, dtype=torch.int32, device=q.device)
@@ -123,10 +123,10 @@ def flex(problem: Problem, call: Call) -> Attend:
 
 def _refuse(problem: Problem, *lacks: str) -> None:
     used = {
-        "packed": problem.call == "packed" or problem.packed_queries, "softcap": problem.softcap, "sinks": problem.sinks,
-        "paged": problem.page_size, "deterministic": problem.deterministic, "dropout": problem.dropout_p,
-        "key_range": problem.key_range, "mask": problem.mask_shape, "append": problem.appends,
-        "cache_starts": problem.cache_starts,
+        "packed": problem.call == "packed" or problem.packed_queries, "softcap": problem.softcap,
+        "sinks": problem.sinks, "paged": problem.page_size, "deterministic": problem.deterministic,
+        "dropout": problem.dropout_p, "key_range": problem.key_range, "mask": problem.mask_shape,
+        "append": problem.appends, "cache_starts": problem.cache_starts,
     }  # fmt: skip
     if found := [name for name in (*lacks, "append", "cache_starts") if used[name]]:
         raise UnsupportedError(f"not timed with {found[0]}")

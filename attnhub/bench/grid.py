@@ -8,9 +8,9 @@ from attnhub.bench.workloads import Workload
 
 _LENGTHS = (128, 200, 256, 384, 577, 1024, 1500, 2048, 4096, 8192, 16384)
 _FEATURES: tuple[dict[str, Any], ...] = (
-    {"window": (255, 0)}, {"window": (1023, 0)}, {"window": (127, 0), "sinks": True}, {"softcap": 30.0}, {"alibi": True},
-    {"dropout": 0.1}, {"deterministic": True}, {"bias": True, "causal": False}, {"mask": True, "causal": False},
-    {"key_range": True}, {"dtype": "float32"},
+    {"window": (255, 0)}, {"window": (1023, 0)}, {"window": (127, 0), "sinks": True}, {"softcap": 30.0},
+    {"alibi": True}, {"dropout": 0.1}, {"deterministic": True}, {"bias": True, "causal": False},
+    {"mask": True, "causal": False}, {"key_range": True}, {"dtype": "float32"},
 )  # fmt: skip
 
 

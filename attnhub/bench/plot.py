@@ -10,7 +10,7 @@ _MARKERS = "sD^vP<>Xph*"
 
 
 def plot(results: dict[str, list[Measurement]], title: str, file: Path) -> None:
-    """A row for each workload: a bar for the first contender and a mark for each other, relative to the best of those."""
+    """A row a workload: a bar for the first contender and a mark for each other, relative to the best mark."""
     timed = {name: [found for found in each if found.ms] for name, each in results.items()}
     contenders = list(dict.fromkeys(found.backend for each in results.values() for found in each))
     figure = Figure(figsize=(11, 1.8 + 0.3 * len(results)), layout="constrained")
@@ -26,7 +26,7 @@ def plot(results: dict[str, list[Measurement]], title: str, file: Path) -> None:
                     panel.annotate(f"{ratio:.2f}x", (max(ratio, 1), row), (7, -3), textcoords="offset points", size=8)
                 else:
                     style = {"marker": _MARKERS[at % len(_MARKERS)], "color": f"C{at}"}
-                    panel.plot(ratio, row, linestyle="", markersize=4.5, label=name, **style)  # type: ignore[arg-type]
+                    panel.plot(ratio, row, linestyle="", markersize=4.5, label=name, **style)
         panel.axvline(1, color="grey", linewidth=0.7)
         panel.margins(x=0.12, y=0.02)
         panel.spines[["top", "right"]].set_visible(False)

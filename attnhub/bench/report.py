@@ -38,7 +38,9 @@ def benchmark_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) ->
     text = keywords.get("backend") or "auto"
     names = [name for name in available_backends(q.device) if any(name in entry.names for entry in parse(text))]
     # The checked tensors are in the usual layout and in autocast's dtype, with their strides as they were.
-    call = Call(*tensors[:3], {name: value for name, value in keywords.items() if name != "layout"})
+    call = Call(
+        tensors[0], tensors[1], tensors[2], {name: value for name, value in keywords.items() if name != "layout"}
+    )
     modes: tuple[Mode, ...] = ("forward",) if problem.call == "cache" else get_args(Mode)
     with measuring_on(q.device):
         found = [each for mode in modes for each in compare(call, dict.fromkeys([text, *names]), mode, rounds=5)]

@@ -17,7 +17,7 @@ Step = Callable[[], object]
 
 _BURST_MS = 12.0
 _GRAPH_CALLS = 10
-_IDLE_CYCLES = 6_000_000  # about 3 ms
+_IDLE_CYCLES = 4_000_000  # about 2 ms
 
 
 def race(steps: dict[_Key, Step], device: torch.device, rounds: int) -> dict[_Key, float]:
@@ -81,7 +81,7 @@ def device_and_host(steps: dict[_Key, Step], device: torch.device, rounds: int) 
         for key, step in steps.items():
             earlier = samples[key][-1] if turn else (_BURST_MS * 1000, 0.0)
             if turn < 2 or earlier[0] < _BURST_MS * 1000:  # a slow contender needs few samples
-                samples[key].append(_apart(step, max(1, min(6, round(2000 / earlier[0])))))
+                samples[key].append(_apart(step, max(1, min(5, round(2000 / earlier[0])))))
     return {
         key: (statistics.median(time for time, _ in found[1:]), min(time for _, time in found[1:]))
         for key, found in samples.items()

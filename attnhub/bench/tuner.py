@@ -1,4 +1,4 @@
-"""Measuring each pass of a workload on each backend, for a table of routes. A time counts only if the result is right."""
+"""Measuring each pass of a workload on each backend, for a table of routes. Only right results are timed."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -34,7 +34,8 @@ def measure(workload: Workload, backends: list[str], device: torch.device) -> Me
         for x in call.q, call.keywords.get("bias"), call.keywords.get("sinks"):
             if x is not None:
                 x.requires_grad_()
-    trial, steps, faults = _Trial(call), {}, []
+    trial, faults = _Trial(call), []
+    steps: dict[tuple[str, Pass], timing.Step] = {}
     with torch.no_grad():
         for name in backends:
             try:

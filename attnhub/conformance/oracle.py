@@ -16,7 +16,8 @@ def reference(q: Tensor, k: Tensor, v: Tensor, dropout_factors: Any = None, **ke
     `dropout_factors[sequence]` is (H, Sq, Sk), and multiplies the weights.
     """
     if keywords.get("layout") == "bhsd":
-        out, lse = reference(*(x.transpose(1, 2) for x in (q, k, v)), dropout_factors, **keywords | {"layout": "bshd"})
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out, lse = reference(q, k, v, dropout_factors, **keywords | {"layout": "bshd"})
         return out.transpose(1, 2), lse
     is_cache = "cache_lengths" in keywords
     keywords = {"causal": is_cache} | keywords

@@ -61,7 +61,8 @@ CASES: dict[str, Case] = {
     "high-scores": Case(queries=(75,), shift=1e3),
     "everything": Case(
         queries=(100,) * 2, keys=(130,) * 2, heads=4, kv_heads=2, dim=40, dim_v=24, window=(70, 9), dropout_p=0.2,
-        softcap=3.0, alibi="bh", sinks=True, bias="hqk", mask="bqk", key_range=True, deterministic=True, return_lse=True,
+        softcap=3.0, alibi="bh", sinks=True, bias="hqk", mask="bqk", key_range=True, deterministic=True,
+        return_lse=True,
     ),
     "every-banded-feature": Case(
         queries=(200,) * 2, keys=(330,) * 2, heads=8, kv_heads=2, dim=128, window=(150, 9), softcap=3.0, alibi="bh",

@@ -123,7 +123,9 @@ def _dropout_factors(arguments: Arguments) -> list[Tensor]:
     """The mask that the backend drew, read off with equal scores and one-hot values: (H, Sq, Sk) a sequence."""
     q, v, is_bhsd = arguments["q"], arguments["v"], arguments.get("layout") == "bhsd"
     flattened = {
-        name: torch.zeros_like(x) for name in ("q", "bias", "alibi_slopes") if _is_float(x := arguments.get(name))
+        name: torch.zeros_like(arguments[name])
+        for name in ("q", "bias", "alibi_slopes")
+        if _is_float(arguments.get(name))
     }
     seq_axis, width = 2 if is_bhsd else v.ndim - 3, v.shape[-1]
     keys, parts = torch.arange(v.shape[seq_axis], device=v.device), []

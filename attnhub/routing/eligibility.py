@@ -16,7 +16,7 @@ class Demand:
         self.problem = problem
         self.dtype = dtype_name(problem.dtype)
         self.features = features_of(problem)
-        self.traits: dict[Any, str] = {**self.features, **circumstances_of(problem)}  # type: ignore[dict-item]
+        self.traits: dict[Any, str] = {**self.features, **circumstances_of(problem)}
 
 
 def objections(record: Record, limits: tuple[Limit, ...], demand: Demand, pass_: Pass, forced: bool) -> Iterator[str]:

@@ -26,11 +26,11 @@ def rank(problem: Problem, target: Target) -> Ranking:
     estimators = estimators_for(target)
     if estimators and not problem.is_empty and problem.dim and problem.dim_v:
         # Lengths a few percent apart rank alike, and a training run may bring a new one with every step.
-        sizes = _coarse(problem.seq_q), _coarse(problem.seq_k)
-        tokens = _coarse(problem.tokens_q), _coarse(problem.tokens_k)
-        if measured := _measured(
-            Problem(*problem[:3], *sizes, *problem[5:9], *tokens, *problem[11:]), target, estimators
-        ):
+        coarse = problem._replace(
+            seq_q=_coarse(problem.seq_q), seq_k=_coarse(problem.seq_k),
+            tokens_q=_coarse(problem.tokens_q), tokens_k=_coarse(problem.tokens_k),
+        )  # fmt: skip
+        if measured := _measured(coarse, target, estimators):
             return measured
     order = default_order(target, problem.call)
     return Ranking({"forward": order, "backward": order}, {})

@@ -9,7 +9,7 @@ import os
 import tempfile
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
@@ -55,7 +55,7 @@ def load(file: Traversable, kind: type[_File]) -> _File:
 
 def save(content: RouteTable | SavedCalls, path: Path) -> None:
     """Atomically, so that other processes may read the file meanwhile. An entry takes one line."""
-    fields = {"format": FORMAT} | content.model_dump(mode="json", exclude_defaults=True)
+    fields: dict[str, Any] = {"format": FORMAT} | content.model_dump(mode="json", exclude_defaults=True)
     name, entries = fields.popitem()
     lines = ",\n".join(json.dumps(entry, separators=(",", ":")) for entry in entries)
     text = f'{json.dumps(fields)[:-1]}, "{name}": [\n{lines}\n]}}\n'

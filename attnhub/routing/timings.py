@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ class _Call(NamedTuple):
 
 def _call_of(decision: Decision) -> _Call:
     return _Call(decision._route.problem, decision.forward, decision.backward)
+
+
+def _ms_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 class Timings:
@@ -44,7 +50,7 @@ class Timings:
             start.record(torch.cuda.current_stream(device))
             yield
             end.record(torch.cuda.current_stream(device))
-            readings.append(lambda: end.synchronize() or start.elapsed_time(end))
+            readings.append(partial(_ms_between, start, end))
 
     def report(self, decisions: list[Decision]) -> str:
         from attnhub.registry.vocabulary import features_of

@@ -341,7 +341,8 @@ def backward_kernel(
         gl.warp_specialize([
             (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, FIRST, ORDERED)),
             (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, SECOND, ORDERED)),
-            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F, ORDERED)),
+            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F,
+                         ORDERED)),
             (_dq_writer, (sums_desc, Turns, q_blocks, staging0, sh, schedule, F, FIRST)),
             (_dq_writer, (sums_desc, Turns, q_blocks, staging1, sh, schedule, F, SECOND)),
         ], [4, 1, 1, 1], [240, 24, 24, 24])  # fmt: skip
@@ -349,7 +350,8 @@ def backward_kernel(
         gl.warp_specialize([
             (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, FIRST, ORDERED)),
             (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, SECOND, ORDERED)),
-            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F, ORDERED)),
+            (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F,
+                         ORDERED)),
         ], [4, 1], [240, 24])  # fmt: skip
 
 
@@ -377,7 +379,7 @@ def backward(
     turns = None
     if problem.deterministic:
         turns = allocate(q, (problem.heads, workspace.blocks, 2), torch.int32, zeroed=True)
-    members, keys, seq_q, seq_k = heads_per_tile(problem, width, processors), KEYS.value, problem.seq_q, problem.seq_k
+    members, keys = heads_per_tile(problem, width, processors), KEYS.value
     heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
     plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, keys)
     dk, dv = (allocate(x, (*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
@@ -388,7 +390,7 @@ def backward(
         Descriptor(statistics, statistics.shape, [1], [queries], STATISTICS_LAYOUT),
         describe(dk, 64, width), describe(dv, 64, width),
         Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
-        heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(seq_k, keys),
+        heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(problem.seq_k, keys),
         1 if problem.right is None else 2 * processors, *features,
         variant=(q.device, problem.dtype, width, unused(features), problem.deterministic),
     )  # fmt: skip

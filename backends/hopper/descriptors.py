@@ -63,6 +63,6 @@ def coordinates(desc: tma.tensor_descriptor, place: Place, head: gl.tensor, row:
     if len(place) == 2:
         at = (place.batch, head, row)
     else:
-        steps = place[2] * (desc.strides[2] // STEP).to(gl.int32) + head * (desc.shape[0] - WINDOW - 1)  # type: ignore[misc]
+        steps = place[2] * (desc.strides[2] // STEP).to(gl.int32) + head * (desc.shape[0] - WINDOW - 1)
         at = (gl.to_tensor(WINDOW), steps, WINDOW - place.length + row)
     return at

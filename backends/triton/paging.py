@@ -30,7 +30,8 @@ class Pages(NamedTuple):
 
 
 def cache_of(x: Tensor) -> Cache:
-    return Cache(x, *x.stride(), constant(x.shape[-1]), constant(math.gcd(*x.stride()[:3], 8)))
+    page, slot, head, column = x.stride()
+    return Cache(x, page, slot, head, column, constant(x.shape[-1]), constant(math.gcd(page, slot, head, 8)))
 
 
 def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:

@@ -81,13 +81,13 @@ def _float32_precision(problem: Problem, family: Family) -> str:
     return "tf32x3" if max(problem.dim, problem.dim_v) <= 128 else "bf16x6"
 
 
-def _with_strides(x: Tensor | None) -> tuple[Any, ...]:
+def _with_strides(x: Tensor | None) -> tuple[Any, Any, Any, Any, Any]:
     if x is None:
-        return (None,) * 5
+        return None, None, None, None, None
     if x.dtype == torch.float64:  # the kernel works in float32 anyway, and wider tiles may not fit in shared memory
         x = collapsed(x).float()
-    strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.view(torch.uint8) if x.dtype == torch.bool else x, *strides
+    batch, head, query, key = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.view(torch.uint8) if x.dtype == torch.bool else x, batch, head, query, key
 
 
 class Head(NamedTuple):

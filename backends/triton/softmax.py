@@ -51,8 +51,5 @@ def exponent_offset(F: Features, lse: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weights_from(F: Features, scores: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    if F.bias is None:
-        weights = tl.exp2(scores * (F.unit * LOG2E) - offset)
-    else:  # a bias near the lowest float32 would overflow in base 2
-        weights = tl.exp2((scores - offset) * LOG2E)
-    return weights
+    # A bias near the lowest float32 would overflow in base 2, so there the subtraction comes first.
+    return tl.exp2(scores * (F.unit * LOG2E) - offset if F.bias is None else (scores - offset) * LOG2E)
