@@ -8,10 +8,11 @@ from typing import Annotated
 import torch
 from typer import Exit, Option
 
-import attnhub
 from attnhub._errors import UnsupportedError
 from attnhub.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, versions
-from attnhub.conformance.supervisor import verify_backend
+from attnhub.conformance.supervisor import Verdict, verify_backend
+from attnhub.registry.probing import declared
+from attnhub.registry.records import registry
 from attnhub.registry.targets import resolve
 from attnhub.routing.choice import exactly, parse
 
@@ -27,36 +28,24 @@ def verify(
     """Check every available backend against float64, each in its own process. Exits with 1 on any finding."""
     target = resolve(None)
     assert target.device is not None
-    statuses = attnhub.capabilities(target.device).backends
-    allowed = [name for name in statuses if any(name in entry.names for entry in parse(backend))]
-    names = [name for name in allowed if statuses[name].available]
-    if not names:
-        reasons = "".join(f"\n  {name}: {statuses[name].reason}" for name in allowed)
-        raise UnsupportedError(f"nothing to verify:{reasons or ' every backend is left out'}")
+    allowed = [name for name in registry().records if any(name in entry.names for entry in parse(backend))]
+    reasons = {name: declared(name, target).reason for name in allowed}
+    verdicts = _verify_all([name for name in allowed if not reasons[name]], target.device, full, timeout)
+    reasons |= {verdict.backend: verdict.unavailable for verdict in verdicts}
+    verdicts = [verdict for verdict in verdicts if not verdict.unavailable]
+    if not verdicts:
+        listed = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+        raise UnsupportedError(f"nothing to verify:{listed or ' every backend is left out'}")
 
-    workers = min(len(names), os.cpu_count() or 1, 8)
-    seconds = 0 if full else _SECONDS / -(-len(names) // workers)
-    with ThreadPoolExecutor(workers) as pool, progress_bar() as bar:
-        jobs = [pool.submit(verify_backend, name, target.device, seconds, timeout) for name in names]
-        for _ in bar.track(as_completed(jobs), total=len(jobs), description="backends"):
-            pass
-    verdicts = [job.result() for job in jobs]
-
-    machine = {
-        "gpu": str(target.gpu),
-        "platform": platform.platform(),
-        "python": platform.python_version(),
-    } | versions()
-    machine |= {name: version for name in ("cuda", "hip") if (version := getattr(torch.version, name))}
+    machine = {"gpu": str(target.gpu), "platform": platform.platform(), "python": platform.python_version()}
+    machine |= versions() | {name: version for name in ("cuda", "hip") if (version := getattr(torch.version, name))}
     if json:
-        backends = {
-            v.backend: {"version": statuses[v.backend].version, **v.model_dump(exclude={"backend"})} for v in verdicts
-        }
+        backends = {v.backend: v.model_dump(exclude={"backend", "unavailable"}) for v in verdicts}
         print_json({"format": 1, "machine": machine, "backends": backends})
     else:
         kinds = "passed", "refused", "not reached"
         rows = [
-            [v.backend, statuses[v.backend].version or "-", *(str(v.counts.get(kind, 0)) for kind in kinds),
+            [v.backend, v.version or "-", *(str(v.counts.get(kind, 0)) for kind in kinds),
              "FAULTY" if v.findings else "ok"]
             for v in verdicts
         ]  # fmt: skip
@@ -69,3 +58,15 @@ def verify(
                 print(f"  To avoid: ATTNHUB_BACKEND=-{verdict.backend}")
     if any(verdict.findings for verdict in verdicts):
         raise Exit(1)
+
+
+def _verify_all(names: list[str], device: torch.device, full: bool, timeout: float) -> list[Verdict]:
+    if not names:
+        return []
+    workers = min(len(names), os.cpu_count() or 1, 12)
+    seconds = 0 if full else _SECONDS / -(-len(names) // workers)
+    with ThreadPoolExecutor(workers) as pool, progress_bar() as bar:
+        jobs = [pool.submit(verify_backend, name, device, seconds, timeout) for name in names]
+        for _ in bar.track(as_completed(jobs), total=len(jobs), description="backends"):
+            pass
+    return [job.result() for job in jobs]

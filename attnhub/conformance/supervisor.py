@@ -26,6 +26,8 @@ class Finding(Data):
 
 class Verdict(Data):
     backend: str
+    version: str | None
+    unavailable: str | None  # why
     counts: dict[str, int]
     findings: list[Finding]
 
@@ -35,6 +37,7 @@ def verify_backend(backend: str, device: torch.device, seconds: float, patience:
     command = [sys.executable, "-P", "-m", "attnhub.conformance.worker", backend, str(device), str(seconds)]
     environment = {"OMP_NUM_THREADS": "1"} | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(sys.path)}
     counts: Counter[str] = Counter()
+    details: dict[str, str] = {}
     findings, case, noise, allowed = [], "start-up", deque[str](maxlen=3), max(patience, _START_UP_SECONDS)
     worker = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", env=environment
@@ -46,6 +49,7 @@ def verify_backend(backend: str, device: torch.device, seconds: float, patience:
             while (report := reports.get(timeout=allowed)) is not None:
                 (case, outcome, detail), allowed = json.loads(report), patience
                 counts[outcome] += 1
+                details[outcome] = detail
                 if outcome in ("wrong", "failed"):
                     findings.append(Finding(case=case, kind=outcome, detail=detail))
             worker.wait(patience)
@@ -57,10 +61,11 @@ def verify_backend(backend: str, device: torch.device, seconds: float, patience:
         findings.append(Finding(case=case, kind="hung", detail=f"no progress for {allowed:g} s"))
     elif status or not counts["finished"]:  # a library may call exit(0) in mid-case
         findings.append(Finding(case=case, kind="crashed", detail=" ".join([f"exit status {status}.", *noise.copy()])))
-    if not findings and not counts["passed"]:
+    if not findings and not counts["passed"] and not counts["unavailable"]:
         findings.append(Finding(case="all", kind="unchecked", detail="it refused every case"))
-    del counts["started"], counts["finished"]
-    return Verdict(backend=backend, counts=counts, findings=findings)
+    del counts["started"], counts["finished"], counts["available"], counts["unavailable"]
+    version, unavailable = details.get("available") or None, details.get("unavailable")
+    return Verdict(backend=backend, version=version, unavailable=unavailable, counts=counts, findings=findings)
 
 
 def _forward_reports(stream: IO[str], reports: queue.SimpleQueue[str | None], noise: deque[str]) -> None:

@@ -11,7 +11,9 @@ from attnhub._errors import UnsupportedError, summarize
 from attnhub.conformance.case import Case
 from attnhub.conformance.suite import cases_for
 from attnhub.conformance.verdict import Mismatch, check_case
+from attnhub.registry.probing import installed
 from attnhub.registry.records import registry
+from attnhub.registry.targets import target_of
 from attnhub.routing.choice import exactly
 
 MARKER = "attnhub-verify:"  # kernels may print too
@@ -41,8 +43,10 @@ def outcome_of(case: Case, backend: str, device: torch.device) -> tuple[str, str
 
 def main(backend: str, device: str, seconds: str) -> None:
     """With `seconds` 0 every case runs. Otherwise the quick ones do, until the time is up."""
+    found = installed(backend, target_of(torch.device(device)))  # here, because an import can crash too
+    _report("start-up", "unavailable" if found.reason else "available", found.reason or found.version or "")
     cases, began, budget = cases_for(registry().records[backend]), time.monotonic(), float(seconds)
-    for name in QUICK_CASES if budget else cases:
+    for name in () if found.reason else QUICK_CASES if budget else cases:
         if budget and time.monotonic() - began > budget:
             _report(name, "not reached")
         else:
