@@ -3,11 +3,13 @@
 Gluon is experimental, so the backend runs only on the versions in TESTED.
 """
 
+import atexit
 from typing import Any
 
 import triton
 from packaging.version import Version
 from triton._C.libtriton import ir
+from triton.experimental.gluon.language import _semantic as gluon_semantic
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
@@ -43,3 +45,11 @@ class Descriptor(TensorDescriptor):
 
     def __post_init__(self) -> None:
         pass
+
+
+@atexit.register
+def _release_builder() -> None:
+    """After a compile, Triton 3.9 keeps this module alive past exit, and nanobind then prints a page about a leak."""
+    vars(gluon_semantic).pop("GluonOpBuilder", None)
+    for holder in gluon_semantic.GluonSemantic, gluon_semantic.GluonSemantic.__init__:
+        getattr(holder, "__annotations__", {}).pop("builder", None)
