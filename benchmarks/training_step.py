@@ -48,17 +48,17 @@ SHAPES = {
         "num_hidden_layers": 4, "hidden_size": 3584, "intermediate_size": 14336, "num_attention_heads": 16,
         "num_key_value_heads": 8, "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096,
         "attn_logit_softcapping": 50.0,
-    }),
+    }, ("attnhub", "flash_attention_2", "flash_attention_4", "sdpa")),
     "gpt-oss": Shape("gpt_oss", {
         "num_hidden_layers": 2, "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64,
         "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128, "num_local_experts": 32,
-    }, ("attnhub", "flash_attention_2", "sdpa", "eager")),
+    }, ("attnhub", "flash_attention_4", "eager")),
 }  # fmt: skip
 TINY = {
     "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8, "num_local_experts": 4,
 }  # fmt: skip
-DROPPED = {("gemma2", "sdpa"): "drops the softcap", ("gpt_oss", "flash_attention_2"): "drops the sinks"}
+DROPPED = {("gemma2", "sdpa"): "drops the softcap"}
 
 
 @dataclass

@@ -1,6 +1,7 @@
-"""What a user would run without attnhub: PyTorch's default SDPA, and compiled FlexAttention."""
+"""What a user would run without attnhub: PyTorch's default SDPA, compiled FlexAttention, or flash-attn itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from attnhub._errors import UnsupportedError
 from attnhub._problem import Problem
+from attnhub.bench.direct import MODULES, direct
 from attnhub.bench.workloads import Call
 
 Attend = Callable[[], Tensor]
@@ -132,4 +134,8 @@ def _refuse(problem: Problem, *lacks: str) -> None:
         raise UnsupportedError(f"not timed with {found[0]}")
 
 
-BASELINES: dict[str, Callable[[Problem, Call], Attend]] = {"torch-sdpa": default_sdpa, "torch-flex": flex}
+BASELINES: dict[str, Callable[[Problem, Call], Attend]] = {
+    "torch-sdpa": default_sdpa,
+    "torch-flex": flex,
+    **{f"direct-{name}": partial(direct, name) for name in MODULES},
+}

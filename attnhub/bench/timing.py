@@ -15,19 +15,23 @@ from attnhub._internals import idle_gpu
 _Key = TypeVar("_Key")
 Step = Callable[[], object]
 
-_BURST_MS = 12.0
+_BURST_MS = 8.0
 _GRAPH_CALLS = 10
-_IDLE_CYCLES = 4_000_000  # about 2 ms
+_SLOW_US = 12_000
+_CYCLES_PER_US = 2000
 
 
 def race(steps: dict[_Key, Step], device: torch.device, rounds: int) -> dict[_Key, float]:
     """Milliseconds a call, host time included wherever the host cannot keep ahead. Each step must have run once."""
-    calls = {key: max(1, min(100, round(_BURST_MS / _burst(step, device, 1)))) for key, step in steps.items()}
+    rough = {key: _burst(step, device, 1) for key, step in steps.items()}
+    calls = {key: max(1, min(100, round(_BURST_MS / ms))) for key, ms in rough.items()}
+    # A contender that is slow, or far behind, needs few samples.
+    is_behind = {key: ms > max(1, 3 * min(rough.values())) for key, ms in rough.items()}
+    turns = {key: 1 if is_behind[key] else 3 if calls[key] == 1 else rounds for key in steps}
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
-    keys = list(steps)
     for turn in range(rounds):
-        for key in keys[turn % len(keys) :] + keys[: turn % len(keys)] if keys else ():
-            if calls[key] > 1 or turn < 3:  # a slow contender needs few samples
+        for key in _in_turn(steps, turn):
+            if turn < turns[key]:
                 samples[key].append(_burst(steps[key], device, calls[key]))
     return {key: statistics.median(times) for key, times in samples.items()}
 
@@ -76,22 +80,31 @@ def device_and_host(steps: dict[_Key, Step], device: torch.device, rounds: int) 
     """Microseconds a call, on the device and on the host, apart. On a CPU they are one and the same."""
     if device.type != "cuda":
         return {key: (1000 * ms, 1000 * ms) for key, ms in race(steps, device, rounds).items()}
+    latest = {key: _apart(step, calls=1, host_us=0) for key, step in steps.items()}
     samples: dict[_Key, list[tuple[float, float]]] = {key: [] for key in steps}
-    for turn in range(rounds + 1):
-        for key, step in steps.items():
-            earlier = samples[key][-1] if turn else (_BURST_MS * 1000, 0.0)
-            if turn < 2 or earlier[0] < _BURST_MS * 1000:  # a slow contender needs few samples
-                samples[key].append(_apart(step, max(1, min(5, round(2000 / earlier[0])))))
+    for turn in range(rounds if steps else 0):
+        # A contender that is slow, or far behind, needs only one sample.
+        limit = min(_SLOW_US, max(200, 1.7 * min(device_us for device_us, _ in latest.values())))
+        for key in _in_turn(steps, turn):
+            device_us, host_us = latest[key]
+            if turn == 0 or device_us < limit:
+                latest[key] = _apart(steps[key], max(1, min(5, round(1000 / device_us))), host_us)
+                samples[key].append(latest[key])
     return {
-        key: (statistics.median(time for time, _ in found[1:]), min(time for _, time in found[1:]))
+        key: (statistics.median(time for time, _ in found), min(time for _, time in found))
         for key, found in samples.items()
     }
 
 
-def _apart(step: Step, calls: int) -> tuple[float, float]:
+def _in_turn(steps: dict[_Key, Step], turn: int) -> list[_Key]:
+    keys = list(steps)
+    return keys[turn % len(keys) :] + keys[: turn % len(keys)] if keys else []
+
+
+def _apart(step: Step, calls: int, host_us: float) -> tuple[float, float]:
     """The calls queue up while the GPU idles, so that neither side waits for the other."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    idle_gpu(_IDLE_CYCLES)
+    idle_gpu(round(_CYCLES_PER_US * min(300 + 1.5 * calls * host_us, 3000)))
     start.record()
     began = time.perf_counter()
     for _ in range(calls):

@@ -1,7 +1,7 @@
 """Measuring each pass of a workload on each backend, for a table of routes. Only right results are timed."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
@@ -35,19 +35,27 @@ def measure(workload: Workload, backends: list[str], device: torch.device) -> Me
             if x is not None:
                 x.requires_grad_()
     trial, faults = _Trial(call), []
-    steps: dict[tuple[str, Pass], timing.Step] = {}
+    steps: dict[str, dict[Pass, timing.Step]] = {}
     with torch.no_grad():
         for name in backends:
             try:
-                steps |= {(name, pass_): step for pass_, step in trial.checked_steps(name).items()}
+                steps[name] = trial.checked_steps(name)
             except torch.AcceleratorError:  # the GPU is lost to this process
                 raise
             except Exception as error:
                 faults.append(f"{name}: {summarize(error.__cause__ or error)}")
-        times: dict[str, dict[Pass, tuple[float, float]]] = {}
-        for (name, pass_), (device_us, host_us) in timing.device_and_host(steps, device, _ROUNDS).items():
+        return Measured(Point(call=workload, times=_times(steps, device)), faults)
+
+
+def _times(
+    steps: dict[str, dict[Pass, timing.Step]], device: torch.device
+) -> dict[str, dict[Pass, tuple[float, float]]]:
+    times: dict[str, dict[Pass, tuple[float, float]]] = {}
+    for pass_ in get_args(Pass):
+        rivals = {name: own[pass_] for name, own in steps.items() if pass_ in own}
+        for name, (device_us, host_us) in timing.device_and_host(rivals, device, _ROUNDS).items():
             times.setdefault(name, {})[pass_] = float(f"{device_us:.4g}"), float(f"{host_us:.3g}")
-    return Measured(Point(call=workload, times=times), faults)
+    return times
 
 
 class _Trial:

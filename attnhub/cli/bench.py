@@ -18,7 +18,7 @@ def bench(
     names: Annotated[list[str] | None, Argument(help="Workloads to run. The default is all of them.")] = None,
     workloads: Annotated[Path | None, Option(help="A TOML file of workloads, in place of the shipped suite.")] = None,
     backend: Annotated[
-        list[str] | None, Option(help="A backend text, torch-sdpa or torch-flex; repeat it for each contender.")
+        list[str] | None, Option(help=f"A backend text, or one of {', '.join(BASELINES)}. Repeat it for each.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Turns that each contender takes.")] = 5,
     plot: Annotated[Path | None, Option(help="Draw the comparison into this file. Needs matplotlib.")] = None,
@@ -31,7 +31,9 @@ def bench(
     suite = load_suite(workloads, device, names or [])
     for text in set(backend or ()) - BASELINES.keys():
         parse(text)
-    contenders = backend or ["auto", *worth_timing(available_backends(device), device), *BASELINES]
+    available = worth_timing(available_backends(device), device)
+    baselines = [name for name in BASELINES if name.startswith("torch-") or name.removeprefix("direct-") in available]
+    contenders = backend or ["auto", *available, *baselines]
     if plot:
         _check_plot_file(plot)
     if not json:
