@@ -153,6 +153,15 @@ def is_serialised(kernel):
         return "serialized" in subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
 
 
+def idle_barriers(kernel):
+    """The barriers that no warp partition holds. Their memory is reused while the GPU still takes it for a barrier."""
+    code = kernel.asm["ttgir"]
+    held = re.search(r"ttg\.warp_specialize\((.*?)\)", code)[1].split(", ")
+    made = re.findall(r"(%\S+) = ttg\.local_alloc .*memdesc<\d+x1xi64", code)
+    assert made
+    return [name for name in made if name not in held]
+
+
 def problem_of(case):
     inputs = _inputs(case)
     return checked_call(inputs.q, inputs.k, inputs.v, inputs.keywords)[0]
@@ -182,7 +191,7 @@ def build(name, architecture, case):
     rows = [resources(kernel) for kernel in built]
     for kernel, row in zip(built, rows, strict=True):
         if name == "triton-hopper" and row["matrix"]:
-            row["serialised"] = is_serialised(kernel)
+            row |= {"serialised": is_serialised(kernel), "idle_barriers": idle_barriers(kernel)}
     return rows
 
 

@@ -133,6 +133,7 @@ def assert_hopper_builds_well(compiler, case):
     assert_fit(kernels, "sm_90")
     products = [k for k in kernels if k["matrix"]]
     assert [k for k in products if k["matrix"] != "wgmma.mma_async" or k["serialised"]] == []
+    assert [k for k in products if k["idle_barriers"]] == []
     return [k["kernel"] for k in products]
 
 

@@ -1,5 +1,7 @@
 """What only a GPU shows: CUDA graphs, streams, waits for the host, recompiles, and other GPUs' tiles."""
 
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -133,6 +135,31 @@ def test_eight_threads_on_their_own_streams_agree_with_one(backend):
         for results, wanted in zip(pool.map(work, jobs), expected, strict=True):
             for result in results:
                 torch.testing.assert_close(result, wanted, atol=0 if is_exact else 1e-3, rtol=0 if is_exact else 2**-7)
+
+
+@pytest.fixture
+def rival_process():
+    """Another process that keeps the GPU busy, so that kernels longer than a time slice are preempted."""
+    script = "import torch\nx = torch.ones(8192, 8192, device='cuda').half()\nx @ x\nprint(flush=True)\n"
+    script += "while True: (x @ x).sum().item()"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield
+        process.kill()
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(("dim", "causal"), [(64, False), (128, True), (256, True)])
+def test_preemption_changes_no_result(dim, causal, deterministic, backend, request):
+    operands = qkv(4, 8192, 16, dim, grad=True, **HALF)
+    d_out, keywords = torch.randn_like(operands[0]), {"causal": causal, "deterministic": deterministic}
+    out, dq, dk, dv = train_step(*operands, d_out, **keywords, backend=backend)
+    request.getfixturevalue("rival_process")  # only now, so that the first results are undisturbed
+    for _ in range(5):
+        again = train_step(*operands, d_out, **keywords, backend=backend)
+        assert torch.equal(again[0], out) and torch.equal(again[2], dk) and torch.equal(again[3], dv)
+        torch.testing.assert_close(again[1], dq, atol=2e-4, rtol=2**-6)  # its sum may come in any order
 
 
 @pytest.mark.parametrize("backend", OURS)

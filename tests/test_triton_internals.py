@@ -110,6 +110,12 @@ def test_shared_memory_can_be_reinterpreted():
     assert parameters(reinterpret) == ["self", "dtype", "shape", "layout", "_semantic"]
 
 
+def test_the_names_that_are_released_at_exit_are_where_we_look():
+    semantic = compat.gluon_semantic
+    assert "GluonOpBuilder" in vars(semantic)
+    assert "builder" in semantic.GluonSemantic.__init__.__annotations__
+
+
 def test_a_descriptors_constructor_does_nothing_but_check():
     """Ours skips __post_init__, which is safe only while that sets no attribute."""
     from triton.experimental.gluon.language import NVMMASharedLayout

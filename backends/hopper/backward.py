@@ -30,6 +30,7 @@ from .products import (
     between,
     distances,
     execute,
+    fresh,
     pair_sync,
     row_numbers,
     start_accumulate,
@@ -197,8 +198,7 @@ def _dq_writer(
 @gluon.jit
 def _peek_again(ring: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
     """Like peek, but the address looks new each time. Otherwise 24 matrix descriptors are hoisted, and spill."""
-    slot = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [slot_of(ring, turn)], gl.int32, is_pure=False, pack=1)
-    return as_matrix(ring.buffers.index(slot))
+    return as_matrix(ring.buffers.index(fresh(slot_of(ring, turn))))
 
 
 @gluon.jit
@@ -213,10 +213,13 @@ def hide_queries(
         needs_mask |= centre + F.left < weights.shape[1] - 1
     if needs_mask:
         rows = row_numbers(weights)
-        starts = gl.where(
-            (rows >= first_live) & (rows < end_live), 0 if F.right is None else centre + rows - F.right, NOWHERE
-        )
-        weights = between(weights, starts, None if F.left is None else centre + rows + F.left + 1, 0.0)
+        # Without a band the mask is the same for every block, and would be kept in a predicate a score.
+        is_live = (rows >= first_live) & (rows < fresh(end_live))
+        if F.left is None and F.right is None:
+            weights = gl.where(is_live, weights, 0.0)
+        else:
+            starts = gl.where(is_live, 0 if F.right is None else centre + rows - F.right, NOWHERE)
+            weights = between(weights, starts, None if F.left is None else centre + rows + F.left + 1, 0.0)
     return weights
 
 
@@ -334,8 +337,12 @@ def backward_kernel(
         gl.allocate_shared_memory(gl.float32, [2, QUERIES], statistics_desc.layout),
         gl.allocate_shared_memory(q_desc.dtype, [2, KEYS, QUERIES], gl.NVMMASharedLayout(128, 16)),
     )  # fmt: skip
-    staging0 = ring_of(gl.allocate_shared_memory(gl.float32, sums_desc.block_shape, sums_desc.layout), 1, 1)
-    staging1 = ring_of(gl.allocate_shared_memory(gl.float32, sums_desc.block_shape, sums_desc.layout), 1, 1)
+    piece0 = gl.allocate_shared_memory(gl.float32, sums_desc.block_shape, sums_desc.layout)
+    piece1 = gl.allocate_shared_memory(gl.float32, sums_desc.block_shape, sums_desc.layout)
+    if ORDERED:
+        staging0, staging1 = ring_of(piece0, 1, 1), ring_of(piece1, 1, 1)
+    else:  # nothing would wait on their barriers
+        staging0, staging1 = Ring(piece0, None, None), Ring(piece1, None, None)
     fence_async_shared()
     if ORDERED:
         gl.warp_specialize([

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
 from .descriptors import Place
-from .products import start_accumulate, unpack, zero_acc
+from .products import fresh, start_accumulate, unpack, zero_acc
 from .rings import Ring, first_step, peek, wait_until_full, write_block
 
 
@@ -25,8 +25,7 @@ def zero_chunks(ring: Ring) -> gl.tuple:
 def start_dots(kept: Ring, SLOT: gl.constexpr, visited: Ring, step: gl.tensor) -> gl.tensor:
     """Start kept[SLOT] @ visited[step].T, once the latter has arrived."""
     wait_until_full(visited, step)
-    # The address must look new each time. Otherwise its matrix descriptors are hoisted out of the loop, and spill.
-    slot = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [first_step() + SLOT], gl.uint32, is_pure=False, pack=1)
+    slot = fresh(first_step() + SLOT)  # hoisted out of the loop, its matrix descriptors would spill
     dots = zero_acc(visited.buffers.shape[-2])
     for chunk in gl.static_range(kept.buffers.shape[0] // kept.full.shape[0]):
         columns = peek(visited, step, chunk).permute([1, 0])

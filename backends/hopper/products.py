@@ -84,9 +84,30 @@ def unpack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def fresh(x: gl.tensor) -> gl.tensor:
+    """A 32-bit `x` that looks new each time, so that nothing made from it is hoisted out of a loop or a branch."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
 def execute(INSTRUCTION: gl.constexpr) -> None:
     """Run PTX that Gluon has no function for."""
     gl.inline_asm_elementwise(INSTRUCTION + " mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def any_in_warp(flags: gl.tensor) -> gl.tensor:
+    """Whether any of this warp's share of [64, 4] flags is set: a scalar that differs between warps.
+
+    Gluon's own reduction would make the warps meet. A branch on this one must touch no barrier or shared memory.
+    """
+    # No asm can take a tensor and give a scalar, so two of them share a scope.
+    gl.inline_asm_elementwise(
+        "{ .reg .pred found; setp.ne.b32 found, $2, 0; setp.ne.or.b32 found, $3, 0, found; "
+        "mov.b32 $0, 0; mov.b32 $1, 0;", "=r,=r,r,r", [flags.to(gl.int32)], gl.int32, is_pure=False, pack=2,
+    )  # fmt: skip
+    VOTE: gl.constexpr = "vote.sync.any.pred found, found, -1; selp.b32 $0, 1, 0, found; }"
+    return gl.inline_asm_elementwise(VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0
 
 
 @gluon.constexpr_function
