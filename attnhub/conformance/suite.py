@@ -59,6 +59,7 @@ CASES: dict[str, Case] = {
     "low-scores-ragged": Case(queries=(75,), shift=-100.0),
     "low-scores-causal": Case(queries=(75,), shift=-100.0, causal=True),
     "high-scores": Case(queries=(75,), shift=1e3),
+    "peaked-scores": Case(queries=(70,), keys=(400,), heads=1, scale=1.0),  # a row's maximum leaps between blocks
     "everything": Case(
         queries=(100,) * 2, keys=(130,) * 2, heads=4, kv_heads=2, dim=40, dim_v=24, window=(70, 9), dropout_p=0.2,
         softcap=3.0, alibi="bh", sinks=True, bias="hqk", mask="bqk", key_range=True, deterministic=True,

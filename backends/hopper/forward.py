@@ -14,11 +14,12 @@ from attnhub.plugin import Forward, Problem, Tensors
 from ..triton.band import live_keys
 from ..triton.forward import new_results
 from ..triton.launch import ceil_div, launch, padded
-from ..triton.softmax import LOWEST, exponentiate, softmax_end
+from ..triton.softmax import LOWEST, softmax_end
 from .descriptors import describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
 from .products import (
     FREE_BARRIER,
+    any_in_warp,
     between,
     distances,
     pack,
@@ -32,6 +33,7 @@ from .products import (
 )
 from .rings import acquire, fill, first_step, new_blocks, new_ring, peek, release, wait_until_full, write_block
 from .schedule import Schedule, count_tiles, draw_tile, locate_tile, new_mailbox, plan_tiles, receive_tile
+from .softmax import LARGEST_SUM, origin_at, partial_sums, raise_origin, scale_rows, weights_of
 
 
 class Rings(NamedTuple):
@@ -125,42 +127,32 @@ def _scores(
 
 
 @gluon.jit
-def _partial_sums(weights: gl.tensor) -> gl.tensor:
-    """Row sums as [64, 4]: the four threads that share a row add up only once, at the end of the tile."""
-    return gl.sum(gl.sum(weights.reshape([64, weights.shape[1] // 8, 4, 2]), axis=3), axis=1)
-
-
-@gluon.jit
-def _scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    return x * gl.convert_layout(factor[:, None], x.type.layout, assert_trivial=True)
-
-
-@gluon.jit
 def _key_block(
     state: gl.tuple, rings: Rings, F: Features, work: Work, position: gl.tensor, slope: gl.tensor, block: gl.tensor,
     ME: gl.constexpr, MASK: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """The scores and softmax of one block of keys, together with P @ V of the block before it."""
     DTYPE: gl.constexpr = rings.v.buffers.dtype
-    out, weights, top, sums, step = state
+    out, packed, origin, sums, step = state
     wait_until_full(rings.k, step + 1)
     pair_sync(FREE_BARRIER + ME)  # the consumers take turns on the tensor cores
     dots = _start_dots(rings, first_step() + ME, step + 1)
-    out = start_accumulate(unpack(weights, DTYPE), acquire(rings.v, step), out)
+    out = start_accumulate(unpack(packed, DTYPE), acquire(rings.v, step), out)
     pair_arrive(FREE_BARRIER + (ME + 1) % rings.q.full.shape[0])
 
     dots = warpgroup_mma_wait(1, deps=[dots])
     release(rings.k, step + 1)
     scores = _scores(dots, F, work, position, slope, block * dots.shape[1], MASK)
-    new_top = gl.maximum(top, gl.max(scores, axis=1))
-    new_weights, factor = exponentiate(scores, new_top, F.unit)
-    decay = gl.exp2((top - new_top) * factor)
-    sums = _scale_rows(sums, decay) + _partial_sums(new_weights)
-
-    wait_until_full(rings.v, step)  # never blocks; its branch keeps ptxas from moving the next wait above the softmax
+    weights = weights_of(scores, origin)
     out = warpgroup_mma_wait(0, deps=[out])
     release(rings.v, step)
-    return _scale_rows(out, decay), pack(new_weights, DTYPE), new_top, sums, step + 1
+    packed, added = pack(weights, DTYPE), partial_sums(weights)
+    if any_in_warp(added > LARGEST_SUM):
+        origin, decay = raise_origin(origin, scores, added, F.unit)
+        weights = weights_of(scores, origin)
+        packed, added = pack(weights, DTYPE), partial_sums(weights)
+        out, sums = scale_rows(out, decay), scale_rows(sums, decay)
+    return out, packed, origin, sums + added, step + 1
 
 
 @gluon.jit
@@ -185,9 +177,9 @@ def _consumer(
         dots = warpgroup_mma_wait(0, deps=[_start_dots(rings, first_step() + ME, step)])
         release(rings.k, step)
         scores = _scores(dots, F, work, position, slope, work.last_block * KEYS, True)
-        top = gl.maximum(gl.max(scores, axis=1), LOWEST)
-        weights = exponentiate(scores, top, F.unit)[0]
-        state = (zero_acc(rings.v.buffers.shape[4]), pack(weights, DTYPE), top, _partial_sums(weights), step)
+        origin = origin_at(gl.maximum(gl.max(scores, axis=1), LOWEST), F.unit)
+        weights = weights_of(scores, origin)
+        state = (zero_acc(rings.v.buffers.shape[4]), pack(weights, DTYPE), origin, partial_sums(weights), step)
 
         # Blocks from `whole_start` up to `whole_end` need no mask.
         whole_start, whole_end = work.first_block, work.last_block
@@ -206,8 +198,9 @@ def _consumer(
                 state = _key_block(state, rings, F, work, position, slope, block, ME, True)
         release(rings.q, turn * CONSUMERS + ME)
 
-        out, packed_weights, top, sums, step = state
-        out = start_accumulate(unpack(packed_weights, DTYPE), acquire(rings.v, step), out)
+        out, packed, origin, sums, step = state
+        top = origin.top
+        out = start_accumulate(unpack(packed, DTYPE), acquire(rings.v, step), out)
         total = gl.convert_layout(gl.sum(sums, axis=1), top.type.layout)
         factor, lse = softmax_end(top, total, F.unit, None if Sinks is None else gl.load(Sinks + work.head))
         if F.offsets_q is None:
@@ -218,7 +211,7 @@ def _consumer(
         gl.store(Lse + lse_start + rows, lse, mask=rows < work.queries.length)
         turn += 1
         tile = receive_tile(rings.mailbox, turn)
-        out = _scale_rows(warpgroup_mma_wait(0, deps=[out]), factor)
+        out = scale_rows(warpgroup_mma_wait(0, deps=[out]), factor)
         release(rings.v, step)
         write_block(out_desc, staging.index(ME), out, work.queries, work.head, row)
         step += 1

@@ -10,21 +10,21 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def exponentiate(scores: tl.tensor, top: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, ...]:
-    """exp((scores - top) * unit) in one multiply-add a score, and the base-2 factor that each row used.
+def exponent_factor(top: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """For each row, the factor with which exp((score - top) * unit) is exp2(score * factor - top * factor).
 
     The rounding of a huge `top * factor` would overflow the exponential. Scores that large have no bits left below 1,
     so that only ties and clear winners mean anything: those rows take a factor of 1, which is exact.
     """
-    factor = tl.where(tl.abs(top) * (unit * LOG2E) < 2.0**24, unit * LOG2E, 1.0)
-    return tl.exp2(scores * factor[:, None] - (top * factor)[:, None]), factor
+    return tl.where(tl.abs(top) * (unit * LOG2E) < 2.0**24, unit * LOG2E, 1.0)
 
 
 @triton.jit
 def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, ...]:
     """Fold a tile into the running maximum and sum. Returns its weights, and the decay of the earlier ones."""
     new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, factor = exponentiate(scores, new_top, unit)
+    factor = exponent_factor(new_top, unit)
+    weights = tl.exp2(scores * factor[:, None] - (new_top * factor)[:, None])
     decay = tl.exp2((top - new_top) * factor)
     return weights, decay, new_top, total * decay + tl.sum(weights, 1)
 

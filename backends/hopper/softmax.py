@@ -1,0 +1,53 @@
+"""A softmax that does not track the maximum.
+
+A row's weights are relative to one of its earlier scores, its origin, and may pass 1. The row sums are needed anyway,
+and show when a weight has grown too large. Only then is the maximum found, the block redone and the output rescaled.
+That leaves out over a third of the instructions between the products.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..triton.softmax import exponent_factor
+
+LARGEST_SUM = gl.constexpr(1024.0)  # of one thread's weights in a block, so that each fits in float16
+
+
+class Origin(NamedTuple):
+    """For each row, weight = exp2(score * factor - offset), which is 1 at the score `top`."""
+
+    top: Any
+    factor: Any
+    offset: Any
+
+
+@gluon.jit
+def origin_at(top: gl.tensor, unit: gl.tensor) -> Origin:
+    factor = exponent_factor(top, unit)
+    return Origin(top, factor, top * factor)
+
+
+@gluon.jit
+def weights_of(scores: gl.tensor, origin: Origin) -> gl.tensor:
+    return gl.exp2(scores * origin.factor[:, None] - origin.offset[:, None])
+
+
+@gluon.jit
+def raise_origin(origin: Origin, scores: gl.tensor, sums: gl.tensor, unit: gl.tensor) -> tuple[gl.tensor, ...]:
+    """The new origin, and the decay of earlier weights. Other rows keep theirs, so no row's bits depend on another."""
+    has_grown = gl.convert_layout(gl.max(sums, axis=1), origin.top.type.layout) > LARGEST_SUM
+    raised = origin_at(gl.where(has_grown, gl.max(scores, axis=1), origin.top), unit)
+    return raised, gl.exp2((origin.top - raised.top) * raised.factor)
+
+
+@gluon.jit
+def partial_sums(weights: gl.tensor) -> gl.tensor:
+    """Row sums as [64, 4]: the four threads that share a row add up only once, at the end of the tile."""
+    return gl.sum(gl.sum(weights.reshape([64, weights.shape[1] // 8, 4, 2]), axis=3), axis=1)
+
+
+@gluon.jit
+def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(factor[:, None], x.type.layout, assert_trivial=True)
