@@ -90,6 +90,19 @@ def kind_of(problem: Problem) -> Problem:
     )  # fmt: skip
 
 
+def coarsened(problem: Problem) -> Problem:
+    """With lengths rounded up to four significant bits. Lengths that close rank alike."""
+    call, dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, tokens_k = problem[:11]
+    return Problem._make((
+        call, dtype, batch, _coarse(seq_q), _coarse(seq_k), heads, kv_heads, dim, dim_v, _coarse(tokens_q),
+        _coarse(tokens_k), *problem[11:],
+    ))  # fmt: skip
+
+
+def _coarse(size: int) -> int:
+    return size if size < 16 else ((size - 1) | ((1 << size.bit_length() - 4) - 1)) + 1
+
+
 def describe(tensors: Tensors, options: Options, traced: bool = False) -> Problem:
     q, k, v, bias, sinks, slopes, mask, key_start, key_end, offsets_q, offsets_k, _ = tensors
     call: CallKind

@@ -85,6 +85,11 @@ class TestRanking:
         write(routes, point(24, left=(5, 5, 90), right=(20, 20, 30)))
         assert route()[:2] == ("right", "right")
 
+    def test_a_long_backward_pass_hides_the_host_time_before_it(self, routes):
+        write(routes, point(24, left=(100, 900, 300), right=(150, 950, 50)))
+        assert route(grad=False)[0] == "right"
+        assert route()[0] == "left"
+
     def test_a_forced_choice_stands(self, routes):
         write(routes, point(24, left=(10, 10), right=(99, 99)))
         assert route(backend="right") == route(backend="right,left") == ("right", "right", "forced")
@@ -207,7 +212,7 @@ def test_a_workload_and_its_real_call_lie_at_one_point(name):
 
 
 class TestShippedTable:
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def table(self):
         return stored.load(files.shipped("routes") / "sm_90.json", stored.RouteTable)
 

@@ -6,6 +6,7 @@ Those kernels clear tails and bound lengths. A comparison that charged them to t
 import importlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -25,7 +26,7 @@ def direct(name: str, problem: Problem, call: Call) -> Callable[[], Tensor]:
         raise UnsupportedError("it is timed only with causal masks, windows and sinks")
     selector.select(problem, call.q.device, exactly(name))  # raises if it is missing, or would be wrong
     module, (q, k, v, given) = importlib.import_module(MODULES[name]), call
-    keywords = {"causal": problem.right == 0, "softmax_scale": problem.scale}
+    keywords: dict[str, Any] = {"causal": problem.right == 0, "softmax_scale": problem.scale}
     if problem.left is not None or problem.right:
         open_side = None if name == "fa4" else -1
         keywords["window_size"] = [open_side if side is None else side for side in (problem.left, problem.right)]

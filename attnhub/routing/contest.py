@@ -69,7 +69,9 @@ class Contest:
     def _promotion(self, forward: str, backward: str) -> Promotion | None:
         if not self.passed_over or self.problem.dropout_p or self.problem.deterministic or self.problem.is_empty:
             return None
-        better = Contest(self.problem, self.target, self.choice, self.failures, may_plan=True).decide()
+        with_plans = Contest(self.problem, self.target, self.choice, self.failures, may_plan=True)
+        better = with_plans.decide()
+        self.demand.comparisons += with_plans.demand.comparisons
         moves = list(zip(self.passes, (forward, backward), (better.forward, better.backward), strict=False))
         costs, records = self.ranking.costs, registry().records
         saved_us = sum(costs.get((old, pass_), 0) - costs.get((new, pass_), 0) for pass_, old, new in moves if new)

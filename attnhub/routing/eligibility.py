@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from attnhub._problem import Problem, dtype_name
-from attnhub.registry.schema import Defect, Limit, Record
-from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, circumstances_of, features_of
+from attnhub.registry.schema import Defect, Limit, Range, Record
+from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, Size, circumstances_of, features_of
 
 
 class Demand:
@@ -17,6 +17,12 @@ class Demand:
         self.dtype = dtype_name(problem.dtype)
         self.features = features_of(problem)
         self.traits: dict[Any, str] = {**self.features, **circumstances_of(problem)}
+        self.comparisons: list[tuple[Size, Range, bool]] = []  # those made so far, for a Precedent
+
+    def is_within(self, size: Size, span: Range) -> bool:
+        outcome = SIZES[size](self.problem) in span
+        self.comparisons.append((size, span, outcome))
+        return outcome
 
 
 def objections(record: Record, limits: tuple[Limit, ...], demand: Demand, pass_: Pass, forced: bool) -> Iterator[str]:
@@ -48,7 +54,7 @@ def _applies(limit: Limit, demand: Demand) -> bool:
             return False
     for size, span in limit.sizes.items():
         # No kernel runs for an empty call, so its lengths break no limit.
-        if SIZES[size](problem) not in span or (problem.is_empty and not size.endswith("_dim")):
+        if not demand.is_within(size, span) or (problem.is_empty and not size.endswith("_dim")):
             return False
     return (
         (not limit.calls or problem.call in limit.calls)

@@ -23,6 +23,9 @@ class Promotion:
         self.better, self._kind, self._break_even_calls = better, kind, break_even_calls
         self.is_made, self._calls = False, 0
 
+    def for_another_shape(self, better: Decision) -> "Promotion":
+        return Promotion(better, self._kind, self._break_even_calls)
+
     def count_call(self) -> bool:
         """Whether this call, and every later one, takes the better decision."""
         if not self.is_made:

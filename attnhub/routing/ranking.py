@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attnhub._problem import CallKind, Problem
+from attnhub._problem import CallKind, Problem, coarsened
 from attnhub.registry.probing import runs_on
 from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import matches
@@ -12,8 +12,7 @@ from attnhub.registry.vocabulary import Pass
 from attnhub.routing.estimate import Estimate, Estimator
 from attnhub.routing.tables import estimators_for
 
-# A training step spends about this many times the two passes' own host time: autograd adds its part.
-_TRAINING_HOST_FACTOR = 2.0
+_AUTOGRAD_US = 60.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
 
 
@@ -24,22 +23,11 @@ class Ranking(NamedTuple):
 
 def rank(problem: Problem, target: Target) -> Ranking:
     estimators = estimators_for(target)
-    if estimators and not problem.is_empty and problem.dim and problem.dim_v:
-        # Lengths a few percent apart rank alike, and a training run may bring a new one with every step.
-        coarse = problem._replace(
-            seq_q=_coarse(problem.seq_q), seq_k=_coarse(problem.seq_k),
-            tokens_q=_coarse(problem.tokens_q), tokens_k=_coarse(problem.tokens_k),
-        )  # fmt: skip
-        if measured := _measured(coarse, target, estimators):
-            return measured
+    is_work = not problem.is_empty and problem.dim and problem.dim_v
+    if estimators and is_work and (measured := _measured(coarsened(problem), target, estimators)):
+        return measured
     order = default_order(target, problem.call)
     return Ranking({"forward": order, "backward": order}, {})
-
-
-def _coarse(size: int) -> int:
-    """Rounded up to four significant bits."""
-    step = 1 << max(size.bit_length() - 4, 0)
-    return -(-size // step) * step
 
 
 @functools.lru_cache(1024)
@@ -48,7 +36,12 @@ def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...
     if estimates is None:
         return None
     names = default_order(target, problem.call)
-    costs = {key: _cost(key[0], estimate, problem) for key, estimate in estimates.items() if key[0] in names}
+    estimates = {key: estimate for key, estimate in estimates.items() if key[0] in names}
+    leads = {
+        "forward": _host_lead(estimates, "backward", problem),
+        "backward": _host_lead(estimates, "forward", problem),
+    }
+    costs = {(name, pass_): _cost(name, own, leads[pass_], problem) for (name, pass_), own in estimates.items()}
     if problem.dropout_p:  # one backend runs both passes, and must be the same one with or without gradients
         both = {
             name: costs[name, "forward"] + costs[name, "backward"]
@@ -62,15 +55,23 @@ def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...
     return Ranking({pass_: _ordered(own, target, names) for pass_, own in by_pass.items()}, costs)
 
 
-def _cost(name: str, estimate: Estimate, problem: Problem) -> float:
+def _host_lead(estimates: dict[tuple[str, Pass], Estimate], pass_: Pass, problem: Problem) -> float:
+    """How far the host gets ahead of the GPU during this pass of a training step. The other pass can spend that."""
+    rivals = [estimate for (_, own), estimate in estimates.items() if own == pass_]
+    if not rivals or not (problem.grad or problem.dropout_p or problem.deterministic):
+        return 0.0
+    device, host = min(rivals, key=max)
+    return device - host - _AUTOGRAD_US
+
+
+def _cost(name: str, estimate: Estimate, host_lead: float, problem: Problem) -> float:
     """The host and the GPU work side by side, so the slower one sets the pace. The other breaks ties."""
     device, host = estimate
     if problem.strided and registry().records[name].copies_strided:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
     if problem.call == "cache":  # decoding loops run in CUDA graphs
-        host = 0
-    elif problem.grad or problem.dropout_p or problem.deterministic:
-        host *= _TRAINING_HOST_FACTOR
+        return device
+    host = max(host - host_lead, 0)
     return max(device, host) + 0.02 * min(device, host)
 
 

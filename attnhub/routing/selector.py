@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
-from attnhub._problem import Problem, kind_of
+from attnhub._problem import Problem, coarsened, kind_of
 from attnhub.routing.decision import Decision, list_reasons
 
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
+    from attnhub.routing.precedent import Precedent
 
 _failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
 _warned_of_slow_path: set[Problem] = set()
@@ -34,9 +35,24 @@ def preview(problem: Problem, target: "Target", choice: str) -> Decision:
 
 @functools.lru_cache(1024)
 def _first_decision(problem: Problem, device: torch.device, choice: str) -> Decision:
+    precedents = _precedents(coarsened(problem), device, choice)
+    for precedent in () if _failures else precedents:
+        if decision := precedent.decision_for(problem):
+            return decision
     from attnhub.registry.targets import target_of
+    from attnhub.routing.contest import Contest
+    from attnhub.routing.precedent import Precedent
 
-    return decide(problem, target_of(device), choice)
+    if _failures:
+        return decide(problem, target_of(device), choice)
+    precedent = Precedent(Contest(problem, target_of(device), choice, {}))
+    precedents.append(precedent)
+    return precedent.decision
+
+
+@functools.lru_cache(1024)
+def _precedents(coarse: Problem, device: torch.device, choice: str) -> list["Precedent"]:
+    return []
 
 
 def decide(problem: Problem, target: "Target", choice: str) -> Decision:

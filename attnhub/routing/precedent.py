@@ -1,0 +1,37 @@
+"""Reusing a decision for a call of nearly the same lengths, which costs a fraction of making one.
+
+Calls with one coarse problem rank alike, so only a limit on a size can route them apart. A precedent keeps the
+comparisons of sizes that its decision rested on, and applies where each comes out the same.
+"""
+
+from attnhub._problem import Problem
+from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
+from attnhub.routing.contest import Contest
+from attnhub.routing.decision import Decision, Route
+
+
+class Precedent:
+    def __init__(self, contest: Contest) -> None:
+        self.decision = contest.decide()
+        self._comparisons = [
+            (SIZES[size], span, outcome)
+            for size, span, outcome in dict.fromkeys(contest.demand.comparisons)
+            if size not in FIXED_SIZES
+        ]
+
+    def decision_for(self, problem: Problem) -> Decision | None:
+        for size, span, outcome in self._comparisons:
+            if (size(problem) in span) != outcome:
+                return None
+        return _moved(self.decision, problem, may_plan=False)
+
+
+def _moved(decision: Decision, problem: Problem, may_plan: bool) -> Decision:
+    _, target, choice, device, forward, backward, is_slow_path, promotion = decision._route
+    if promotion:
+        promotion = promotion.for_another_shape(_moved(promotion.better, problem, may_plan=True))
+    route = Route(problem, target, choice, device, forward, backward, is_slow_path, promotion)
+    return Decision(
+        decision.forward, decision.backward, decision.basis, route,
+        lambda: Contest(problem, target, choice, {}, may_plan).decide().rejected,
+    )  # fmt: skip

@@ -1,0 +1,98 @@
+"""A new length reuses the checks and the decision of an earlier call, and must still get its own outcome."""
+
+import random
+
+import pytest
+import torch
+
+import attnhub
+from attnhub._problem import coarsened
+from attnhub.bench.conversion import problem_of
+from attnhub.bench.workloads import Workload
+from attnhub.registry.targets import resolve
+from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
+from attnhub.routing.contest import Contest
+from attnhub.routing.precedent import Precedent
+from tests.fakes import staged
+from tests.helpers import qkv
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with staged(tmp_path) as stage:
+        yield stage
+
+
+def problem(seq, grad=True, **fields):
+    return problem_of(Workload(batch=4, seq=seq, heads=(16, 16), dim=64, **fields))._replace(grad=grad)
+
+
+def outline(decision):
+    promotion = decision._route.promotion
+    return decision, decision._route.problem, decision.rejected, promotion and outline(promotion.better)
+
+
+def test_lengths_round_up_to_four_bits():
+    lengths = 1, 15, 16, 17, 31, 33, 1024, 1025, 1152, 1153
+    assert [coarsened(problem(n)).seq_k for n in lengths] == [1, 15, 16, 18, 32, 36, 1024, 1152, 1152, 1280]
+    assert coarsened(problem(1024, causal=True)) == problem(1024, causal=True)
+
+
+def test_no_length_affects_a_fixed_size():
+    assert all(SIZES[size](problem(100)) == SIZES[size](problem(9000, seq_k=7)) for size in FIXED_SIZES)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "b200", "a100", "t4", "mi300x"])
+@pytest.mark.parametrize("choice", ["", "sdpa"])
+def test_a_precedent_gives_what_a_contest_would(gpu, choice):
+    target, draw, reused = resolve(gpu), random.Random(0), 0
+    for _ in range(25):
+        top, fields = draw.choice([128, 256, 1152, 4096, 2**19]), {"causal": draw.random() < 0.5}
+        first, second = (problem(top - draw.choice([0, 1, 5, top // 18]), **fields) for _ in range(2))
+        assert coarsened(first) == coarsened(second)
+        if decision := Precedent(Contest(first, target, choice, {})).decision_for(second):
+            reused += 1
+            assert outline(decision) == outline(Contest(second, target, choice, {}).decide())
+    assert reused > 10
+
+
+def test_a_limit_on_a_length_holds_between_near_lengths(stage):
+    stage.add_backend("picky", limits=[{"sizes": {"seq_k": {"multiple_of": 2}}, "because": "it needs odd lengths"}])
+    with attnhub.record() as decisions:
+        for seq in range(65, 73):
+            attnhub.attention(*qkv(seq=seq))
+    assert [decision.forward for decision in decisions] == ["picky", "sdpa-cpu"] * 4
+    assert decisions[-1].rejected["picky"] == ["seq k 72: it needs odd lengths"]
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda q, k, v: (q, k, v[:, 1:]), "must agree"),
+        (lambda q, k, v: (q, k[1:], v[1:]), "batch size"),
+        (lambda q, k, v: (q, k, v[1:]), "must agree"),
+        (lambda q, k, v: (q, k[:, :, 1:], v[:, :, 1:]), "must divide"),
+        (lambda q, k, v: (q[..., 1:], k, v), "head dim"),
+        (lambda q, k, v: (q[None], k, v), "4-D"),
+    ],
+)
+def test_a_malformed_call_is_refused_after_a_good_one_of_its_kind(change, words, layout):
+    def attend(*operands):
+        return attnhub.attention(*(x.transpose(1, 2) if layout == "bhsd" else x for x in operands), layout=layout)
+
+    attend(*qkv())
+    with pytest.raises(ValueError, match=words):
+        attend(*change(*qkv()))
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_each_length_gets_its_own_band(layout):
+    def attend(operands, **keywords):
+        operands = [x.transpose(1, 2) if layout == "bhsd" else x for x in operands]
+        return attnhub.attention(*operands, causal=True, layout=layout, **keywords)
+
+    for batch, seq, keys in (2, 4, 4), (2, 40, 40), (1, 41, 41), (3, 1, 40), (2, 40, 9):
+        operands = qkv(batch, seq, keys=keys)
+        # A list for a window takes the long way.
+        torch.testing.assert_close(attend(operands, window=(5, 0)), attend(operands, window=[5, 0]), rtol=0, atol=0)

@@ -1,0 +1,61 @@
+"""How contenders take turns, and what the direct baselines are asked. Clocks and kernels here are stand-ins."""
+
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import attnhub
+from attnhub._inspection import checked_call
+from attnhub.bench import direct, timing
+from attnhub.bench.workloads import Workload
+
+CPU = torch.device("cpu")
+
+
+def test_a_race_spends_its_turns_on_the_close_contenders(monkeypatch):
+    order = []
+
+    def burst(ms, device, calls):
+        order.append(ms)
+        return ms
+
+    monkeypatch.setattr(timing, "_burst", burst)
+    times = {"best": 2.0, "close": 2.5, "slow": 5.9, "behind": 7.0}
+    assert timing.race(times, CPU, rounds=5) == times
+    assert Counter(order[4:]) == {2.0: 5, 2.5: 5, 5.9: 3, 7.0: 1}
+    assert order[4:11] == [2.0, 2.5, 5.9, 7.0, 2.5, 5.9, 2.0]  # the order rotates
+
+
+def test_the_tuners_timer_discards_its_warm_up(monkeypatch):
+    samples = {"best": [9000, 310, 300, 330], "close": [400, 410, 405, 400], "behind": [900, 950]}
+    monkeypatch.setattr(timing, "_apart", lambda step, calls, host_us: (step.pop(0), 50 + len(step)))
+    found = timing.device_and_host(samples, torch.device("cuda"), rounds=3)
+    assert found == {"best": (310, 50), "close": (405, 50), "behind": (950, 50)}
+    assert timing.device_and_host({}, torch.device("cuda"), rounds=3) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "function", "expected"),
+    [
+        ("fa2", {"cache": 32, "page": 16}, "flash_attn_with_kvcache", {"cache_seqlens", "block_table"}),
+        ("fa3", {"cache": 32, "page": 16}, "flash_attn_with_kvcache", {"cache_seqlens", "page_table"}),
+        ("fa4", {"cache": 32}, "flash_attn_varlen_func", {"seqused_k", "page_table"}),
+        ("fa4", {"seq": 32, "sinks": True, "window": (3, 0)}, "flash_attn_func", {"learnable_sink", "window_size"}),
+    ],
+)
+def test_a_direct_call_uses_the_packages_own_names(name, fields, function, expected, monkeypatch):
+    monkeypatch.setattr(direct.selector, "select", lambda *_: None)
+    module = SimpleNamespace(**{function: lambda q, k, v, **keywords: (set(keywords), None)})
+    monkeypatch.setitem(sys.modules, direct.MODULES[name], module)
+    call = Workload(heads=(2, 2), dim=16, **fields).make(CPU)
+    assert direct.direct(name, checked_call(*call)[0], call)() == {"causal", "softmax_scale", *expected}
+
+
+@pytest.mark.parametrize("fields", [{"seq": 8}, {"lengths": (8, 3), "softcap": 5.0}, {"lengths": (8, 3)}])
+def test_a_direct_call_is_refused_where_it_would_add_nothing_or_be_wrong(fields):
+    call = Workload(heads=(2, 2), dim=16, **fields).make(CPU)
+    with pytest.raises(attnhub.UnsupportedError):
+        direct.direct("fa3", checked_call(*call)[0], call)
