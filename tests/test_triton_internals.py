@@ -1,6 +1,7 @@
 """Each private Triton name in backends/triton/interpreter.py and backends/hopper/compat.py is still where it was."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,14 @@ def test_shared_memory_can_be_reinterpreted():
 
     reinterpret = getattr(buffer, "reinterpret", None) or buffer._reinterpret
     assert parameters(reinterpret) == ["self", "dtype", "shape", "layout", "_semantic"]
+
+
+@pytest.mark.parametrize(("width", "shape"), [(128, [1, 1, 64, 128]), (64, [2, 1, 1, 64, 64])])
+def test_a_buffer_is_reinterpreted_whole(width, shape):
+    buffer = mock.Mock(shape=[128, 32], dtype=tl.float32)
+    desc = mock.Mock(block_shape=[1, 1, 64, width], block_type=mock.Mock(nbytes=64 * width * 2))
+    compat.view_as_block(buffer, desc, _semantic=object())
+    assert buffer.reinterpret.call_args.args[1] == shape
 
 
 def test_the_names_that_are_released_at_exit_are_where_we_look():

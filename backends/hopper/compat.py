@@ -4,6 +4,7 @@ Gluon is experimental, so the backend runs only on the versions in TESTED.
 """
 
 import atexit
+import math
 from typing import Any
 
 import triton
@@ -35,9 +36,13 @@ tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
 @builtin
 def view_as_block(buffer: Any, desc: Any, _semantic: Any = None) -> Any:
-    """The bytes of `buffer`, seen as one block of `desc`."""
+    """The first bytes of `buffer`, seen as one block of `desc`. Triton 3.8 reinterprets only all of a buffer."""
     reinterpret = getattr(buffer, "reinterpret", None) or buffer._reinterpret
-    return reinterpret(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
+    count = math.prod(buffer.shape) * buffer.dtype.primitive_bitwidth // 8 // desc.block_type.nbytes
+    if count == 1:
+        return reinterpret(desc.dtype, desc.block_shape, desc.layout, _semantic=_semantic)
+    blocks = reinterpret(desc.dtype, [count, *desc.block_shape], desc.layout, _semantic=_semantic)
+    return blocks.index(0, _semantic=_semantic)
 
 
 class Descriptor(TensorDescriptor):
