@@ -92,6 +92,7 @@ def kind_of(problem: Problem) -> Problem:
 
 def coarsened(problem: Problem) -> Problem:
     """With lengths rounded up to four significant bits. Lengths that close rank alike."""
+    # By position, because every new length comes through here and `_replace` is slower.
     call, dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, tokens_k = problem[:11]
     return Problem._make((
         call, dtype, batch, _coarse(seq_q), _coarse(seq_k), heads, kv_heads, dim, dim_v, _coarse(tokens_q),

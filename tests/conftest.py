@@ -17,6 +17,14 @@ def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
+@pytest.fixture
+def stage(tmp_path):
+    from tests.fakes import staged  # only once the variables above are set
+
+    with staged(tmp_path) as stage:
+        yield stage
+
+
 @pytest.fixture(autouse=True)
 def _shared_gpu():
     """Parallel workers share one GPU, so none may sit on what a large test left in its allocator."""

@@ -12,14 +12,7 @@ import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.registry.records import registry
 from attnhub.routing.choice import parse
-from tests.fakes import staged
 from tests.helpers import ints, meta_qkv, qkv
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with staged(tmp_path) as stage:
-        yield stage
 
 
 def on_a100(backend=None, grad=False, **keywords):

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import attnhub
 from attnhub.routing import recomputation
-from tests.fakes import staged
 from tests.helpers import BACKENDS, DEVICE, ints, qkv
 
 BOTH_KINDS = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
@@ -18,12 +17,6 @@ BOTH_KINDS = pytest.mark.parametrize("reentrant", [False, True], ids=["non-reent
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with staged(tmp_path) as stage:
-        yield stage
 
 
 def weights(rate, batch=4, heads=4, seq=256, kv_heads=None, device="cpu", backend="sdpa-chunked"):

@@ -16,7 +16,6 @@ from attnhub.registry import files
 from attnhub.registry.targets import resolve
 from attnhub.routing import planning, stored, tables
 from attnhub.routing.estimate import Estimator, coordinates
-from tests.fakes import staged
 from tests.helpers import ROOT, meta_qkv, qkv, run_python
 
 CPU = torch.device("cpu")
@@ -29,10 +28,9 @@ FORMAT_1 = """{"format": 1, "gpu": {"name": "CPU", "vendor": "other", "architect
 
 
 @pytest.fixture
-def stage(tmp_path, monkeypatch):
+def stage(stage, monkeypatch):
     monkeypatch.setattr(planning, "_plans_made", type(planning._plans_made)())
-    with staged(tmp_path) as stage:
-        yield stage
+    return stage
 
 
 @pytest.fixture

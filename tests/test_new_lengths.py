@@ -13,14 +13,7 @@ from attnhub.registry.targets import resolve
 from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
 from attnhub.routing.contest import Contest
 from attnhub.routing.precedent import Precedent
-from tests.fakes import staged
 from tests.helpers import qkv
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with staged(tmp_path) as stage:
-        yield stage
 
 
 def problem(seq, grad=True, **fields):

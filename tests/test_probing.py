@@ -9,17 +9,10 @@ import torch
 import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.registry.records import registry
-from tests.fakes import staged
 from tests.helpers import ints, meta_qkv, qkv, run_python
 
 CPU = torch.device("cpu")
 BUILD_ERROR = RuntimeError("at line 3:\n  some source\nout of resource: shared memory")
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with staged(tmp_path) as stage:
-        yield stage
 
 
 FA2 = """

@@ -13,16 +13,9 @@ from attnhub.bench.tuner import measure
 from attnhub.bench.workloads import Workload
 from attnhub.plugin import Forward
 from attnhub.routing import recording, stored
-from tests.fakes import staged
 from tests.helpers import ints, qkv, run_python
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with staged(tmp_path) as stage:
-        yield stage
 
 
 def slow_down(backend, method, seconds):

@@ -11,6 +11,7 @@ from attnhub.routing.decision import Decision, list_reasons
 
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
+    from attnhub.routing.contest import Contest
     from attnhub.routing.precedent import Precedent
 
 _failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
@@ -35,17 +36,15 @@ def preview(problem: Problem, target: "Target", choice: str) -> Decision:
 
 @functools.lru_cache(1024)
 def _first_decision(problem: Problem, device: torch.device, choice: str) -> Decision:
-    precedents = _precedents(coarsened(problem), device, choice)
-    for precedent in () if _failures else precedents:
+    # Precedents know nothing of failures, so after one they are neither read nor kept.
+    precedents = [] if _failures else _precedents(coarsened(problem), device, choice)
+    for precedent in precedents:
         if decision := precedent.decision_for(problem):
             return decision
     from attnhub.registry.targets import target_of
-    from attnhub.routing.contest import Contest
     from attnhub.routing.precedent import Precedent
 
-    if _failures:
-        return decide(problem, target_of(device), choice)
-    precedent = Precedent(Contest(problem, target_of(device), choice, {}))
+    precedent = Precedent(_contest(problem, target_of(device), choice))
     precedents.append(precedent)
     return precedent.decision
 
@@ -56,10 +55,14 @@ def _precedents(coarse: Problem, device: torch.device, choice: str) -> list["Pre
 
 
 def decide(problem: Problem, target: "Target", choice: str) -> Decision:
+    return _contest(problem, target, choice).decide()
+
+
+def _contest(problem: Problem, target: "Target", choice: str) -> "Contest":
     from attnhub.routing.contest import Contest
 
     failures = _failures.get((_failure_scope(problem), target), {}) if _failures else {}
-    return Contest(problem, target, choice, failures).decide()
+    return Contest(problem, target, choice, failures)
 
 
 def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
