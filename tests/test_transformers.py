@@ -32,6 +32,11 @@ MODELS = {
         CAUSAL, DECODER | {"attention_chunk_size": 4, "moe_layers": [], "intermediate_size_mlp": 32},
     ),
     "doge": (CAUSAL, DECODER),
+    "deepseek_v32": (
+        CAUSAL,
+        DECODER | {"num_key_value_heads": 4, "head_dim": 8, "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 16,
+                   "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "index_topk": 4, "index_head_dim": 16},
+    ),
     "bert": (transformers.AutoModelForMaskedLM, ENCODER | {"vocab_size": 50}),
     "modernbert": (transformers.AutoModelForMaskedLM, ENCODER | {"local_attention": 4}),
     "vit": (transformers.AutoModelForImageClassification, ENCODER | {"image_size": 8, "patch_size": 2}),
@@ -232,6 +237,29 @@ def test_a_prepared_mask_is_all_that_applies(additive, device):
     compare(*pair("mistral", device), inputs, eager_inputs={"input_ids": ids, "attention_mask": bias})
 
 
+def test_sparse_attention_matches_eager():
+    mask = padding("right")
+    compare(*pair("deepseek_v32"), {"input_ids": tokens(), "attention_mask": mask}, mask)
+
+
+def test_a_layer_made_only_for_eager_attention_is_not_causal_without_a_mask():
+    """BridgeTower marks its cross-modal layers as causal, which eager attention never reads."""
+    config = transformers.BridgeTowerConfig(
+        hidden_size=64, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32,
+        text_config=ENCODER | {"hidden_size": 64, "vocab_size": 50},
+        vision_config={"hidden_size": 64, "num_hidden_layers": 2, "image_size": 8, "patch_size": 2},
+    )  # fmt: skip
+    ours, eager = (
+        transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation=choice).eval()
+        for choice in ("attnhub", "eager")
+    )
+    ours.load_state_dict(eager.state_dict())
+    inputs = {"input_ids": tokens(), "pixel_values": torch.randn(2, 3, 8, 8)}
+    with attnhub.record() as decisions:
+        assert_matches([ours(**inputs).image_features], [eager(**inputs).image_features])
+    assert {decision._route.problem.right for decision in decisions} == {None}
+
+
 def generated(model, **inputs):
     settings = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     return [torch.stack(model.generate(**settings | {"disable_compile": True} | inputs).logits)]
@@ -325,6 +353,19 @@ def test_a_model_that_would_bypass_attnhub_is_refused():
     for request in ("attnhub", {"": "attnhub"}):
         with pytest.raises(attnhub.UnsupportedError, match="Subclass would never call attnhub"):
             Subclass(config).set_attn_implementation(request)
+
+
+@pytest.mark.parametrize(("name", "layer"), [("git", "GitSelfAttention"), ("sam_vision_model", "SamVisionAttention")])
+def test_a_model_with_a_layer_class_for_each_implementation_is_refused(name, layer):
+    with torch.device("meta"), pytest.raises(attnhub.UnsupportedError, match=f"{layer} does not use"):
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name), attn_implementation="attnhub")
+
+
+def test_the_other_parts_of_such_a_model_can_use_attnhub():
+    choice = {"": "attnhub", "mask_decoder_config": "attnhub", "vision_config": "sdpa"}
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.SamConfig(), attn_implementation=choice)
+    assert model.mask_decoder.config._attn_implementation == "attnhub"
 
 
 def test_switching_reaches_every_part_of_a_model():

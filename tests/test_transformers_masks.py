@@ -137,7 +137,18 @@ def test_promoted_queries_and_keys_take_the_dtype_of_the_values():
     assert attend(LAYER, q, k, v.bfloat16(), None)[0].dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["sinks", "indices", "block_indices"])
+@pytest.mark.parametrize("form", ["none", "lazy", "boolean", "additive"])
+def test_sparse_indices_hide_the_other_keys_whatever_the_mask(form):
+    q, k, v = operands(4, 4)
+    causal = torch.ones(4, 4, dtype=torch.bool).tril()
+    masks = {"none": None, "lazy": make_mask(2, 4, 4), "boolean": causal, "additive": causal.float().log()}
+    indices = torch.tensor([[[0, -1], [1, 3], [0, 2], [1, 4]]] * 2, dtype=torch.int32)
+    keep = torch.tensor([[1, 0, 0, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 0]]).bool()
+    out, _ = attend(LAYER, q, k, v, masks[form], indices=indices, is_causal=True)
+    torch.testing.assert_close(out, plain_attention(q, k, v, keep))
+
+
+@pytest.mark.parametrize("name", ["sinks", "block_indices"])
 def test_a_keyword_that_would_be_dropped_is_refused(name):
     with pytest.raises(attnhub.UnsupportedError, match=f"passes {name}"):
         attend(LAYER, *operands(4, 4), make_mask(2, 4, 4), **{name: torch.zeros(2, 4, 1)})

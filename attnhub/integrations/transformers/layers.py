@@ -11,6 +11,7 @@ from attnhub._api import attention, kvcache_attention, varlen_attention
 from attnhub._errors import UnsupportedError
 from attnhub.integrations.transformers import packing
 from attnhub.integrations.transformers.masks import LazyMask
+from attnhub.integrations.transformers.models import is_made_for_eager_only
 from attnhub.integrations.transformers.plans import Plan
 
 
@@ -25,11 +26,12 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     deterministic: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes (B, H, S, D) and returns (B, Sq, H, Dv). There are no attention weights to return."""
-    _refuse_what_would_be_dropped(module, attention_mask, keywords)
+    _refuse_what_would_be_dropped(module, keywords)
     # Norms and adapters kept in float32 promote q and k, but not v.
     q, k, v = query.transpose(1, 2).to(value.dtype), key.transpose(1, 2).to(value.dtype), value.transpose(1, 2)
     scoring = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
@@ -37,7 +39,7 @@ def attend(
     plan, dense = _plan_or_tensor(module, q, k, attention_mask, keywords)
 
     if plan.cache_lengths is not None or _is_decoding_step(plan, q, k):
-        if position_bias is None and not dropout and not _needs_gradient(q, k, v, s_aux):
+        if position_bias is indices is None and not dropout and not _needs_gradient(q, k, v, s_aux):
             lengths = k.shape[1] if plan.cache_lengths is None else plan.cache_lengths
             return kvcache_attention(
                 q, k, v, cache_lengths=lengths, cache_starts=plan.padding.start, finite_cache=True,
@@ -45,6 +47,8 @@ def attend(
             ), None  # fmt: skip
         if isinstance(attention_mask, LazyMask) and plan.cache_lengths is not None:
             plan, dense = Plan(), attention_mask.dense()
+    if indices is not None:  # some releases of transformers fold them into the mask, and some do not
+        dense = _only_selected(dense, indices, k.shape[1] if plan.keys is None else plan.keys)
     if plan.keys is not None:
         k, v = k[:, : plan.keys], v[:, : plan.keys]
         position_bias = None if position_bias is None else position_bias[..., : plan.keys]
@@ -64,11 +68,8 @@ def attend(
     return attention(q, k, v, bias=bias, mask=mask, key_range=(plan.padding.start, plan.padding.end), **options), None
 
 
-def _refuse_what_would_be_dropped(module: torch.nn.Module, mask: object, keywords: dict[str, Any]) -> None:
-    dropped = [name for name in ("sinks", "block_indices") if keywords.get(name) is not None]
-    if keywords.get("indices") is not None and not isinstance(mask, Tensor):  # a tensor has them folded in
-        dropped.append("indices")
-    if dropped:
+def _refuse_what_would_be_dropped(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+    if dropped := [name for name in ("sinks", "block_indices") if keywords.get(name) is not None]:
         raise UnsupportedError(
             f'{type(module).__name__} passes {dropped[0]}, which attnhub cannot apply: use attn_implementation="eager"'
         )
@@ -94,6 +95,8 @@ def _plan_or_tensor(
 
 
 def _plan_from_keywords(module: torch.nn.Module, q: Tensor, k: Tensor, keywords: dict[str, Any]) -> Plan:
+    if is_made_for_eager_only(module):  # nothing has ever read its flags, and some are wrong
+        return Plan()
     causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
     if causal is None:
         causal = getattr(module, "is_causal", False)
@@ -115,6 +118,16 @@ def _is_decoding_step(plan: Plan, q: Tensor, k: Tensor) -> bool:
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _only_selected(dense: Tensor | None, indices: Tensor, keys: int) -> Tensor:
+    """`indices` is (B, Sq, n) or (B, H, Sq, n): the keys of each query. One that is out of range names none."""
+    columns = indices.long().clamp(-1, keys) + 1
+    selected = columns.new_zeros((*columns.shape[:-1], keys + 2), dtype=torch.bool).scatter_(-1, columns, True)
+    selected = selected[..., 1:-1] if indices.ndim == 4 else selected[:, None, :, 1:-1]
+    if dense is None:
+        return selected
+    return dense.masked_fill(~selected, -torch.inf) if dense.is_floating_point() else dense & selected
 
 
 def _with_four_axes(x: Tensor) -> Tensor:
