@@ -58,6 +58,21 @@ def test_a_limit_on_a_length_holds_between_near_lengths(stage):
     assert decisions[-1].rejected["picky"] == ["seq k 72: it needs odd lengths"]
 
 
+def test_a_failed_kernel_is_avoided_at_near_lengths_without_new_contests(stage, monkeypatch):
+    flaky, contests, decide = stage.add_backend("flaky"), [], Contest.decide
+    attnhub.attention(*qkv(seq=65))
+    flaky.faults["forward"] = RuntimeError("no kernel image")
+    with pytest.warns(attnhub.BackendFailureWarning):
+        attnhub.attention(*qkv(seq=66))
+    monkeypatch.setattr(Contest, "decide", lambda self: contests.append(self) or decide(self))
+    with attnhub.record() as decisions:
+        for seq in range(65, 73):
+            attnhub.attention(*qkv(seq=seq))
+    assert (len(contests), flaky.calls.count("forward")) == (1, 2)
+    assert {decision.forward for decision in decisions} == {"sdpa-cpu"}
+    assert "no kernel image" in decisions[-1].rejected["flaky"][0]
+
+
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
 @pytest.mark.parametrize(
     ("change", "words"),

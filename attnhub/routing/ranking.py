@@ -88,7 +88,9 @@ def default_order(target: Target, call: CallKind) -> tuple[str, ...]:
         for order in registry().orders
         if matches(target.gpu.architecture, order.architectures) and (not order.calls or call in order.calls)
     )
-    return _with_the_rest(list(rule.backends), tuple(registry().records), target)
+    records = registry().records
+    ranked = _with_the_rest(list(rule.backends), tuple(records), target)
+    return tuple(name for name in ranked if runs_on(records[name], target))
 
 
 def _with_the_rest(ranked: list[str], names: tuple[str, ...], target: Target) -> tuple[str, ...]:
@@ -98,4 +100,4 @@ def _with_the_rest(ranked: list[str], names: tuple[str, ...], target: Target) ->
         rivals = [ranked.index(name) for name in (*record.outranks, fallback().name) if name in ranked]
         # Interpreted kernels are for testing: they rank below even the fallback.
         ranked.insert(len(ranked) if record.interpretable and target.interprets else min(rivals), record.name)
-    return tuple(name for name in ranked if runs_on(records[name], target))
+    return tuple(ranked)

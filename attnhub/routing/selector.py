@@ -36,8 +36,8 @@ def preview(problem: Problem, target: "Target", choice: str) -> Decision:
 
 @functools.lru_cache(1024)
 def _first_decision(problem: Problem, device: torch.device, choice: str) -> Decision:
-    # Precedents know nothing of failures, so after one they are neither read nor kept.
-    precedents = [] if _failures else _precedents(coarsened(problem), device, choice)
+    # The failure of a dropout call holds for its own lengths alone, which a precedent would blur.
+    precedents = [] if _failures and problem.dropout_p else _precedents(coarsened(problem), device, choice)
     for precedent in precedents:
         if decision := precedent.decision_for(problem):
             return decision
@@ -84,6 +84,7 @@ def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
         raise unsupported from error
     is_news = (name, pass_) not in _failures.get(key, {})
     _failures[key] = failures
+    _precedents.cache_clear()
     _first_decision.cache_clear()
     if is_news:
         message = f"{name} {failures[name, pass_]}; {getattr(replacement, pass_)} runs this {pass_} pass instead"
