@@ -3,7 +3,7 @@
 Those kernels clear tails and bound lengths. A comparison that charged them to the peer would flatter attnhub.
 """
 
-import importlib
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +16,8 @@ from attnhub.bench.workloads import Call
 from attnhub.routing import selector
 from attnhub.routing.choice import exactly
 
-MODULES = {"fa2": "flash_attn", "fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
+# FlashAttention-3's module has two homes, and its adapter knows which one this build uses.
+MODULES = {"fa2": "flash_attn", "fa3": "attnhub.backends.fa3:interface", "fa4": "flash_attn.cute"}
 
 
 def direct(name: str, problem: Problem, call: Call) -> Callable[[], Tensor]:
@@ -25,7 +26,7 @@ def direct(name: str, problem: Problem, call: Call) -> Callable[[], Tensor]:
     if problem.softcap or problem.alibi or problem.dropout_p or problem.deterministic or problem.appends:
         raise UnsupportedError("it is timed only with causal masks, windows and sinks")
     selector.select(problem, call.q.device, exactly(name))  # raises if it is missing, or would be wrong
-    module, (q, k, v, given) = importlib.import_module(MODULES[name]), call
+    module, (q, k, v, given) = pkgutil.resolve_name(MODULES[name]), call
     keywords: dict[str, Any] = {"causal": problem.right == 0, "softmax_scale": problem.scale}
     if problem.left is not None or problem.right:
         open_side = None if name == "fa4" else -1
