@@ -7,10 +7,12 @@ import time
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import attnhub
-from attnhub.bench.tuner import measure
+from attnhub.bench.tuner import WrongResult, distinct, measure
 from attnhub.bench.workloads import Workload
+from attnhub.cli import app
 from attnhub.plugin import Forward
 from attnhub.routing import recording, stored
 from tests.helpers import ints, qkv, run_python
@@ -99,7 +101,27 @@ def test_the_tuner_trusts_no_time_of_a_wrong_backend(stage, dropout):
         "forward-only": {"forward"},
         "sdpa-chunked": {"forward", "backward"},
     }
-    assert len(faults) == 1 and faults[0].startswith("wrong: RuntimeError: wrong result")
+    assert [(fault.backend, fault.kind) for fault in faults] == [("wrong", WrongResult)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the command measures the GPU if there is one")
+def test_a_backend_that_is_wrong_on_one_call_keeps_no_time_on_any(stage, tmp_path):
+    wrong = stage.add_backend("wrong")
+    forward = wrong.forward
+    wrong.forward = lambda problem, tensors: forward(problem._replace(right=None), tensors)
+    with attnhub.record(save=tmp_path / "calls.json"):
+        for causal in False, True:
+            attnhub.attention(*qkv(), causal=causal)
+    paths = "--calls", str(tmp_path / "calls.json"), "--output", str(tmp_path / "routes.json")
+    result = CliRunner().invoke(app, ["tune", *paths])
+    assert result.exit_code == 1 and "ATTNHUB_BACKEND=-wrong" in result.output
+    points = stored.load(tmp_path / "routes.json", stored.RouteTable).points
+    assert [set(point.times) for point in points] == [{"sdpa-cpu", "sdpa-chunked"}] * 2
+
+
+def test_a_recorded_decoding_loop_is_tuned_at_a_few_of_its_lengths():
+    steps = [Workload(cache=length, heads=(4, 4), dim=32) for length in range(1025, 2049)]
+    assert [workload.cache for workload in distinct(steps)] == list(range(1152, 2049, 128))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the command measures the GPU if there is one")

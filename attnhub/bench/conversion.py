@@ -1,4 +1,4 @@
-"""Between a Workload, which is a stored format, and a Problem, which is free to change."""
+"""Between a Workload, which users write and store, and a Problem, which routing sees."""
 
 import torch
 

@@ -8,9 +8,10 @@ import torch
 from attnhub import _dispatch
 from attnhub._errors import UnsupportedError, summarize
 from attnhub._inspection import checked_call
-from attnhub._problem import Problem
+from attnhub._problem import Problem, coarsened
 from attnhub.bench import timing
 from attnhub.bench.accuracy import Sample, sample_truth
+from attnhub.bench.conversion import problem_of
 from attnhub.bench.workloads import Call, Workload
 from attnhub.plugin import Forward, Gradients
 from attnhub.registry.vocabulary import Pass
@@ -23,9 +24,29 @@ _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-8,
 _ROUNDS = 3
 
 
+class WrongResult(RuntimeError):
+    pass
+
+
+class Fault(NamedTuple):
+    backend: str
+    kind: type[BaseException]  # the exception itself would keep the call's tensors alive
+    words: str
+
+
 class Measured(NamedTuple):
     point: Point
-    faults: list[str]  # backends that were wrong or failed, and so have no time
+    faults: list[Fault]  # of the backends that were wrong or failed, and so have no time
+
+
+def distinct(workloads: list[Workload]) -> list[Workload]:
+    """One of each set that routing cannot tell apart. A recorded decoding loop has a new length at every step."""
+    return list({coarsened(problem_of(workload)): workload for workload in workloads}.values())
+
+
+def without(points: list[Point], backends: set[str]) -> list[Point]:
+    kept = ({name: own for name, own in point.times.items() if name not in backends} for point in points)
+    return [Point(call=point.call, times=times) for point, times in zip(points, kept, strict=True) if times]
 
 
 def measure(workload: Workload, backends: list[str], device: torch.device) -> Measured:
@@ -43,7 +64,7 @@ def measure(workload: Workload, backends: list[str], device: torch.device) -> Me
             except torch.AcceleratorError:  # the GPU is lost to this process
                 raise
             except Exception as error:
-                faults.append(f"{name}: {summarize(error.__cause__ or error)}")
+                faults.append(Fault(name, type(error.__cause__ or error), summarize(error.__cause__ or error)))
         return Measured(Point(call=workload, times=_times(steps, device)), faults)
 
 
@@ -78,8 +99,10 @@ class _Trial:
         saved = forward()
         gradients = backward(saved) if problem.grad else None
         error = self.truth.error(saved.out, gradients and gradients.q) if self.truth else 0.0
-        if not error <= _TOLERANCE[problem.dtype] or not all(x is None or x.isfinite().all() for x in gradients or ()):
-            raise RuntimeError(f"wrong result (relative error {error:.2g})")
+        if not error <= _TOLERANCE[problem.dtype]:
+            raise WrongResult(f"its relative error is {error:.2g}")
+        if not all(x is None or x.isfinite().all() for x in gradients or ()):
+            raise WrongResult("a gradient is not finite")
         if problem.dropout_p:
             forward, backward = self._passes(name, problem)
             saved = forward()
