@@ -1,5 +1,6 @@
 """The benchmark's counts of work and its float64 sample, against direct computation."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from attnhub._inspection import checked_call
 from attnhub.bench import work
 from attnhub.bench.accuracy import sample_truth
+from attnhub.bench.compare import Measurement
 from attnhub.bench.workloads import Call
 from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
+from tests.helpers import run_python
 
 DENSE = Case(queries=(140,) * 2, keys=(150,) * 2, heads=4, kv_heads=2, dim=8, dim_v=16, dtype=torch.float32)
 PACKED = replace(DENSE, call="packed", queries=(7, 140, 0, 30), keys=(20, 135, 5, 10), tail=3)
@@ -94,3 +97,25 @@ def test_nan_is_never_a_small_error():
 @pytest.mark.parametrize("case", WITHOUT_SAMPLE.values(), ids=WITHOUT_SAMPLE)
 def test_there_is_no_sample_where_the_truth_is_unknown(case):
     assert sample_truth(*make(case), None) is None
+
+
+def test_standings_compare_with_the_fastest_peer_and_name_what_they_leave_out(tmp_path):
+    times = {
+        "a": {"auto": 1.0, "triton-cuda": 0.5, "fa3": 4.0, "fa2": 8.0},
+        "b": {"auto": 2.0, "fa3": None, "fa2": 0.5},
+        "c": {"auto": None, "fa3": 1.0},
+    }
+    rows = [
+        {"workload": workload, **Measurement(backend=name, mode="forward", ms=ms).model_dump()}
+        for workload, each in times.items()
+        for name, ms in each.items()
+    ]
+    (tmp_path / "results.json").write_text(json.dumps({"gpu": "H100", "results": rows}))
+    lines = run_python("benchmarks/standings.py", tmp_path / "results.json").stdout.splitlines()
+    assert lines[2:] == [
+        "| a | forward | 1 | 4 (fa3) | 4.000 |",
+        "| b | forward | 2 | 0.5 (fa2) | 0.250 |",
+        "",
+        "On H100: 2 timings from 0.250x to 4.000x, with a geometric mean of 1.000x.",
+        "Not compared: c forward.",
+    ]
