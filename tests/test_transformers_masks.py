@@ -154,13 +154,16 @@ def test_a_keyword_that_would_be_dropped_is_refused(name):
         attend(LAYER, *operands(4, 4), make_mask(2, 4, 4), **{name: torch.zeros(2, 4, 1)})
 
 
+def test_keys_that_the_mask_was_not_made_for_are_refused():
+    with pytest.raises(attnhub.UnsupportedError, match="6 keys but a mask for 4"):
+        attend(LAYER, *operands(4, 6), make_mask(2, 4, 4))
+
+
 def test_ambiguous_calls_are_refused():
     with pytest.raises(attnhub.UnsupportedError, match="where the queries stand"):
         attend(LAYER, *operands(2, 4), None, is_causal=True)
     with pytest.raises(TypeError, match="int64"):
         attend(LAYER, *operands(4, 4), torch.ones(2, 1, 4, 4, dtype=torch.int64))
-    with pytest.raises(ValueError, match="each axis of mask"):
-        attend(LAYER, *operands(4, 6), make_mask(2, 4, 4))
 
 
 def test_asking_for_attention_weights_warns():

@@ -87,6 +87,11 @@ def _plan_or_tensor(
         plan = mask.plan
         if plan is not None and (plan.hides_nothing or mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])):
             return plan, None
+        if mask.shape[-1] not in (1, k.shape[1]):
+            raise UnsupportedError(
+                f"{type(module).__name__} has {k.shape[1]} keys but a mask for {mask.shape[-1]}: it may adjust its "
+                'mask only where that is a tensor. Use a newer transformers, or attn_implementation="eager"'
+            )
         return Plan(), mask.dense()
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
