@@ -5,7 +5,7 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
-from .chunked.backend import Chunked
+from .chunked.backend import Chunked, is_coarse
 from .support.additive import additive_scores, empty_rows, finite_lse
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -30,6 +30,8 @@ class SdpaCpu(Backend):
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
+        if tensors.bias is not None and saved.lse is not None and is_coarse(saved.lse).any():
+            return Chunked().backward(problem, tensors, saved, d_out, d_lse)
         gradients = _BACKWARD(
             *map(_heads_first, (d_out, *tensors[:3], saved.out)), finite_lse(saved.lse, problem), 0.0,
             problem.right == 0, attn_mask=additive_scores(problem, tensors), scale=problem.scale,

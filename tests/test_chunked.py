@@ -93,3 +93,30 @@ def test_nan_in_one_packed_sequence_stays_there(tiny_blocks, unseen_lengths):
     out = attnhub.varlen_attention(*inputs, offsets, offsets, 60, 60, backend="chunked")
     for x in out, *torch.autograd.grad(out.sum(), inputs):
         assert x.isnan().any(-1).any(-1).nonzero().flatten().tolist() == list(range(60, 65))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("backend", ["sdpa-cpu", "sdpa-chunked"])
+def test_rows_that_a_bias_hides_with_the_lowest_number_have_true_gradients(backend, dtype, tiny_blocks):
+    """Left padding as an additive mask. The scores of those rows all round to one value, so they average v."""
+    q, k, v = qkv(2, 70, kv_heads=2, dtype=dtype, grad=True)
+    bias = torch.full((2, 1, 70, 70), torch.finfo(dtype).min, dtype=dtype).triu(1)
+    bias[0, :, :, :9] = torch.finfo(dtype).min
+    keywords = {"bias": bias}
+    if backend == "sdpa-chunked":
+        keywords = {"bias": bias.requires_grad_(), "return_lse": True}
+    leaves, d_out = [x for x in (q, k, v, bias) if x.requires_grad], torch.randn_like(q)
+
+    def gradients(out, lse=None):
+        return torch.autograd.grad((out * d_out).sum() + (0 if lse is None else lse[..., ::2].sum()), leaves)
+
+    got = attnhub.attention(q, k, v, backend=backend, **keywords)
+    queries, keys, values = (x.double().repeat_interleave(4 // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+    scores = queries @ keys.mT * 32**-0.5 + bias
+    out = (scores.softmax(-1) @ values).transpose(1, 2)
+    # Not logsumexp, whose own gradient has this very fault.
+    truth = gradients(out, (scores.softmax(-1).detach() * scores).sum(-1) if isinstance(got, tuple) else None)
+    for actual, expected in zip(gradients(*got) if isinstance(got, tuple) else gradients(got), truth, strict=True):
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=16 * torch.finfo(dtype).eps * expected.abs().max().item()
+        )

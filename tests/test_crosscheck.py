@@ -141,6 +141,15 @@ def test_a_huge_lse_in_one_row_does_not_excuse_the_others(suspect):
         attnhub.attention(*qkv(), bias=bias, return_lse=True, backend="suspect")
 
 
+@pytest.mark.skipif(torch.cuda.is_available() or "triton-cuda" not in BACKENDS, reason="needs Triton's interpreter")
+def test_the_gradients_of_a_row_hidden_with_the_lowest_number_raise_an_alarm():
+    bias = torch.zeros(1, 1, 24, 24).index_fill(2, torch.tensor(7), torch.finfo(torch.float32).min)
+    out = attnhub.attention(*qkv(grad=True), bias=bias, backend="triton-cuda")
+    out[:, 8:].sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"triton-cuda disagrees .* gradient"):
+        out.sum().backward()
+
+
 def test_a_plugins_own_dropout_mask_is_no_fault_but_its_lse_is_still_compared(suspect):
     case = replace(TRAINING, dropout_p=0.5)
     assert all(x.isfinite().all() for x in run_on_cpu(case))

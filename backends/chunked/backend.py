@@ -11,6 +11,9 @@ from ..support.packing import fill_tail
 from .blocks import Blocks, part_of
 from .sequences import Cached, sequences_of
 
+# An LSE this large has too few bits left to hold the log of its row's sum. A bias of `finfo.min` leads to one.
+_COARSE_LSE = 2.0**16
+
 
 class Chunked(Backend):
     def probe(self, device: torch.device) -> Found:
@@ -80,6 +83,19 @@ def _forward(blocks: Blocks) -> Forward:
     return Forward(out, lse)
 
 
+def is_coarse(lse: Tensor) -> Tensor:
+    """The rows whose weights, rebuilt from this LSE, may not sum to 1."""
+    return (lse.abs() > _COARSE_LSE) & lse.isfinite()
+
+
+def _sum_of_weights(blocks: Blocks, batch: slice, rows: slice, q: Tensor, lse: Tensor) -> Tensor:
+    total = torch.zeros_like(lse)
+    for block in blocks.key_blocks(batch, rows):
+        scores, _ = blocks.scores(block, q, blocks.read(blocks.keys, blocks.tensors.k, batch, block.keys))
+        total += scores.sub_(lse).exp_().sum(-1, keepdim=True)
+    return total
+
+
 def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
     problem, tensors, queries, keys = blocks.problem, blocks.tensors, blocks.queries, blocks.keys
     assert saved.lse is not None
@@ -95,8 +111,14 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
         if d_lse is not None:
             d_rows_lse = blocks.per_head(blocks.read(queries, _as_rows(d_lse), batch, rows))
             delta = delta - d_rows_lse.masked_fill(lse == torch.inf, 0)
-        if d_sinks is not None and tensors.sinks is not None:
-            d_sinks -= ((tensors.sinks[:, None, None] - lse).clamp(max=0).exp() * delta).sum((0, 2, 3))
+        sink_weights = None if tensors.sinks is None else (tensors.sinks[:, None, None] - lse).clamp(max=0).exp()
+        if tensors.bias is not None and (not q.is_cpu or is_coarse(lse).any()):
+            # Every gradient is linear in a row's weights and in its incoming gradient, so the latter takes the scaling.
+            total = _sum_of_weights(blocks, batch, rows, q, lse) + (0 if sink_weights is None else sink_weights)
+            total = torch.where(is_coarse(lse) & (total > 0), total, 1)
+            d_rows, delta = blocks.grouped(blocks.per_head(d_rows) / total), delta / total
+        if d_sinks is not None and sink_weights is not None:
+            d_sinks -= (sink_weights * delta).sum((0, 2, 3))
         dq_rows = torch.zeros_like(q)
         for block in blocks.key_blocks(batch, rows):
             k, v = (blocks.read(keys, x, batch, block.keys) for x in (tensors.k, tensors.v))
