@@ -169,3 +169,11 @@ def test_ambiguous_calls_are_refused():
 def test_asking_for_attention_weights_warns():
     with pytest.warns(UserWarning, match="no attention weights"):
         attend(LAYER, *operands(4, 4), None, output_attentions=True)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: ~m, lambda m: m.logical_not(), torch.logical_not, lambda m: m & True, lambda m: m | False]
+)
+def test_boolean_logic_on_a_mask_is_refused(use):
+    with pytest.raises(attnhub.UnsupportedError, match="treats its mask as boolean"):
+        use(make_mask(2, 4, 4))

@@ -1,15 +1,19 @@
 """The mask function that transformers calls once a forward pass, and the mask that it hands to the layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attnhub._errors import UnsupportedError
 from attnhub.integrations.transformers import packing, patterns
 from attnhub.integrations.transformers.plans import Plan, make_plan
+
+# Model types that apply logic to their mask, so that eager attention's additive one comes out inverted.
+NEEDS_BOOLEAN_MASK = {"nemotron_asr_streaming_encoder"}
 
 
 def make_mask(
@@ -23,8 +27,9 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **_: Any,
-) -> "LazyMask":
+) -> "Tensor | LazyMask":
     if isinstance(attention_mask, LazyMask):  # `generate` made it ahead of the model's forward pass
         return attention_mask
     is_eager = not is_tracing()
@@ -42,6 +47,8 @@ def make_mask(
         "kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask,
         "use_vmap": use_vmap, "device": device,
     }  # fmt: skip
+    if getattr(config, "model_type", None) in NEEDS_BOOLEAN_MASK:
+        return _build(recipe)
     return LazyMask(recipe, dtype, torch.device(device), plan, _build(recipe) if plan is None else None)
 
 
@@ -54,6 +61,13 @@ def _forwarded(name: str) -> Callable[..., Any]:
         return getattr(self.additive(), name)(*_as_tensors(arguments))
 
     return method
+
+
+def _refuse_logic(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "this model treats its mask as boolean, but attnhub gives it the additive mask of eager attention: "
+        'use attn_implementation="sdpa"'
+    )
 
 
 class LazyMask:
@@ -111,6 +125,8 @@ class LazyMask:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if getattr(function, "__name__", "").startswith("logical_"):
+            _refuse_logic()
         keywords = {name: _as_tensors(value) for name, value in (keywords or {}).items()}
         return function(*_as_tensors(arguments), **keywords)
 
@@ -119,6 +135,7 @@ class LazyMask:
     __mul__, __rmul__, __truediv__ = map(_forwarded, ("__mul__", "__rmul__", "__truediv__"))
     __lt__, __le__, __gt__, __ge__ = map(_forwarded, ("__lt__", "__le__", "__gt__", "__ge__"))
     __eq__, __ne__ = map(_forwarded, ("__eq__", "__ne__"))
+    logical_not = logical_and = logical_or = __invert__ = __and__ = __rand__ = __or__ = __ror__ = _refuse_logic
     __hash__ = object.__hash__
 
 
