@@ -1,8 +1,6 @@
 """How contenders take turns, and what the direct baselines are asked. Clocks and kernels here are stand-ins."""
 
-import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,19 +35,24 @@ def test_the_tuners_timer_discards_its_warm_up(monkeypatch):
     assert timing.device_and_host({}, torch.device("cuda"), rounds=3) == {}
 
 
+PAGED = {"cache": 32, "page": 16}
+SINKS = {"seq": 32, "sinks": True, "window": (3, 0)}
+
+
 @pytest.mark.parametrize(
-    ("name", "fields", "function", "expected"),
+    ("name", "home", "fields", "function", "expected"),
     [
-        ("fa2", {"cache": 32, "page": 16}, "flash_attn_with_kvcache", {"cache_seqlens", "block_table"}),
-        ("fa3", {"cache": 32, "page": 16}, "flash_attn_with_kvcache", {"cache_seqlens", "page_table"}),
-        ("fa4", {"cache": 32}, "flash_attn_varlen_func", {"seqused_k", "page_table"}),
-        ("fa4", {"seq": 32, "sinks": True, "window": (3, 0)}, "flash_attn_func", {"learnable_sink", "window_size"}),
+        ("fa2", "flash_attn/__init__", PAGED, "with_kvcache", {"cache_seqlens", "block_table"}),
+        ("fa3", "flash_attn_interface", PAGED, "with_kvcache", {"cache_seqlens", "page_table"}),
+        ("fa3", "flash_attn_3/flash_attn_interface", PAGED, "with_kvcache", {"cache_seqlens", "page_table"}),
+        ("fa4", "flash_attn/cute", {"cache": 32}, "varlen_func", {"seqused_k", "page_table"}),
+        ("fa4", "flash_attn/cute", SINKS, "func", {"learnable_sink", "window_size"}),
     ],
 )
-def test_a_direct_call_uses_the_packages_own_names(name, fields, function, expected, monkeypatch):
+def test_a_direct_call_uses_the_packages_own_names(name, home, fields, function, expected, stage, monkeypatch):
     monkeypatch.setattr(direct.selector, "select", lambda *_: None)
-    module = SimpleNamespace(**{function: lambda q, k, v, **keywords: (set(keywords), None)})
-    monkeypatch.setitem(sys.modules, direct.MODULES[name], module)
+    source = f"def flash_attn_{function}(q, k, v, **keywords): return set(keywords), None"
+    stage.install({"flash_attn/__init__.py": "", "flash_attn_3/__init__.py": "", f"{home}.py": source})
     call = Workload(heads=(2, 2), dim=16, **fields).make(CPU)
     assert direct.direct(name, checked_call(*call)[0], call)() == {"causal", "softmax_scale", *expected}
 
