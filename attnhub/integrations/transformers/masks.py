@@ -37,11 +37,6 @@ def make_mask(
         packing.forget_positions()
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances it in place before the layer attends
-    pattern, plan = patterns.recognise(mask_function), None
-    if pattern is not None:
-        plan = make_plan(pattern, batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, device)
-    if plan is not None and is_eager:
-        plan = plan._replace(shares_positions=True)
     recipe = {
         "batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "q_offset": q_offset,
         "kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask,
@@ -49,6 +44,11 @@ def make_mask(
     }  # fmt: skip
     if getattr(config, "model_type", None) in NEEDS_BOOLEAN_MASK:
         return _build(recipe)
+    pattern, plan = patterns.recognise(mask_function), None
+    if pattern is not None:
+        plan = make_plan(pattern, batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, device)
+    if plan is not None and is_eager:
+        plan = plan._replace(shares_positions=True)
     return LazyMask(recipe, dtype, torch.device(device), plan, _build(recipe) if plan is None else None)
 
 
