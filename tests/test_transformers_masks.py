@@ -1,6 +1,8 @@
 """The mask function and the attention function by themselves, against transformers' own dense masks."""
 
 import itertools
+import operator
+from functools import partial
 
 import pytest
 import torch
@@ -171,9 +173,36 @@ def test_asking_for_attention_weights_warns():
         attend(LAYER, *operands(4, 4), None, output_attentions=True)
 
 
-@pytest.mark.parametrize(
-    "use", [lambda m: ~m, lambda m: m.logical_not(), torch.logical_not, lambda m: m & True, lambda m: m | False]
-)
-def test_boolean_logic_on_a_mask_is_refused(use):
-    with pytest.raises(attnhub.UnsupportedError, match="treats its mask as boolean"):
-        use(make_mask(2, 4, 4))
+LOGIC = [operator.and_, operator.or_, operator.xor, operator.iand, operator.ior, operator.ixor]
+LOGIC_NAMES = [f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("not", "and", "or", "xor")]
+
+
+def refuses_logic():
+    return pytest.raises(attnhub.UnsupportedError, match="treats its mask as boolean")
+
+
+def test_inverting_a_mask_is_refused():
+    with refuses_logic():
+        operator.invert(make_mask(2, 4, 4))
+
+
+@pytest.mark.parametrize("other", [True, torch.ones(4, dtype=torch.bool)], ids=["bool", "tensor"])
+@pytest.mark.parametrize("combine", LOGIC)
+def test_boolean_operators_are_refused_on_either_side_of_a_mask(combine, other):
+    with refuses_logic():
+        combine(make_mask(2, 4, 4), other)
+    with refuses_logic():
+        combine(other, make_mask(2, 4, 4))
+
+
+@pytest.mark.parametrize("name", LOGIC_NAMES)
+def test_boolean_functions_and_methods_of_a_mask_are_refused(name):
+    mask = make_mask(2, 4, 4)
+    others = () if name.endswith("not") else (torch.ones(4, dtype=torch.bool),)
+    for use in (partial(getattr(torch, name), mask), getattr(mask, name), getattr(mask, name + "_")):
+        with refuses_logic():
+            use(*others)
+
+
+def test_a_mask_cast_to_boolean_marks_the_hidden_keys_as_under_eager():
+    assert torch.equal(make_mask(2, 4, 4).bool(), torch.ones(2, 1, 4, 4, dtype=torch.bool).triu(1))

@@ -14,6 +14,11 @@ from attnhub.integrations.transformers.plans import Plan, make_plan
 
 # Model types that apply logic to their mask, so that eager attention's additive one comes out inverted.
 NEEDS_BOOLEAN_MASK = {"nemotron_asr_streaming_encoder"}
+_LOGIC_NAMES = {
+    form.format(operation)
+    for operation in ("not", "and", "or", "xor")
+    for form in ("logical_{}", "logical_{}_", "bitwise_{}", "bitwise_{}_", "__{}__", "__r{}__", "__i{}__")
+}
 
 
 def make_mask(
@@ -63,7 +68,7 @@ def _forwarded(name: str) -> Callable[..., Any]:
     return method
 
 
-def _refuse_logic(*_: Any) -> NoReturn:
+def _refuse_logic(*_: Any, **__: Any) -> NoReturn:
     raise UnsupportedError(
         "this model treats its mask as boolean, but attnhub gives it the additive mask of eager attention: "
         'use attn_implementation="sdpa"'
@@ -121,11 +126,11 @@ class LazyMask:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return getattr(self.additive(), name)
+        return _refuse_logic if name in _LOGIC_NAMES else getattr(self.additive(), name)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if getattr(function, "__name__", "").startswith("logical_"):
+        if getattr(function, "__name__", "") in _LOGIC_NAMES:
             _refuse_logic()
         keywords = {name: _as_tensors(value) for name, value in (keywords or {}).items()}
         return function(*_as_tensors(arguments), **keywords)
@@ -135,7 +140,7 @@ class LazyMask:
     __mul__, __rmul__, __truediv__ = map(_forwarded, ("__mul__", "__rmul__", "__truediv__"))
     __lt__, __le__, __gt__, __ge__ = map(_forwarded, ("__lt__", "__le__", "__gt__", "__ge__"))
     __eq__, __ne__ = map(_forwarded, ("__eq__", "__ne__"))
-    logical_not = logical_and = logical_or = __invert__ = __and__ = __rand__ = __or__ = __ror__ = _refuse_logic
+    __invert__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse_logic
     __hash__ = object.__hash__
 
 
