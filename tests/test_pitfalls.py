@@ -16,7 +16,7 @@ import attnhub
 from attnhub.checks import values
 from attnhub.conformance.case import Case
 from attnhub.conformance.oracle import reference
-from attnhub.conformance.verdict import check_call, check_case
+from attnhub.conformance.verdict import ROUNDING_FLOOR, check_call, check_case
 from tests.helpers import DEVICE, backends_with, only
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
@@ -303,6 +303,37 @@ def test_very_low_scores_with_a_mask_tensor(feature, backend):
 @pytest.mark.parametrize(("seq_q", "seq_k"), [(1, 128), (2, 2), (5, 1)])
 def test_very_low_scores_with_very_few_tokens(seq_q, seq_k, backend):
     hold_case(Case(queries=(seq_q,), keys=(seq_k,), shift=-100.0), backend)
+
+
+@pytest.mark.parametrize("backend", ["auto", *backends_with("bias_grad", "sinks", backward=True)])
+@pytest.mark.parametrize(("dtype", "low"), [(torch.bfloat16, None), (torch.float32, None), (torch.bfloat16, -1e30)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_rows_that_a_bias_hides_with_a_huge_number_have_true_gradients(causal, dtype, low, backend):
+    """Left padding as an additive mask. The scores of those rows all round to one value, so they average v."""
+    low, later = low or torch.finfo(dtype).min, ~visible(70, 70, causal=True).to(DEVICE)
+    bias = torch.zeros(2, 1, 70, 70, dtype=dtype, device=DEVICE).masked_fill(later, low)
+    bias[0, :, :, :9] = low
+    leaves = [x.to(dtype).requires_grad_() for x in (*operands(2, 70), bias)]
+    out, d_out = attnhub.attention(*leaves[:3], bias=leaves[3], causal=causal, backend=backend), randn(2, 70, 2, 64)
+    # Not the oracle, since the gradient of its logsumexp has this very fault.
+    q, k, v = (x.double().transpose(1, 2) for x in leaves[:3])
+    truth = ((q @ k.mT / 8 + leaves[3]).masked_fill(later & causal, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+    results = [(x, *torch.autograd.grad(x, leaves, d_out.to(x.dtype))) for x in (out, truth)]
+    for got, wanted in zip(*results, strict=True):
+        allowed = (ROUNDING_FLOOR[dtype] + 1) * torch.finfo(dtype).eps * wanted.abs().max().item()
+        torch.testing.assert_close(got.double(), wanted.double(), rtol=0, atol=allowed)
+
+
+@on("bias", "sinks_grad", backward=True)
+@pytest.mark.parametrize("sink", [-torch.inf, 0.0, -(2.0**80)])
+def test_a_sink_shares_a_row_that_a_bias_hides_with_a_huge_number(sink, backend):
+    q, k, v = operands(seq=7)
+    sinks, bias = torch.full((2,), sink, device=DEVICE, requires_grad=True), q.new_full((1, 1, 1, 7), -(2.0**80))
+    out = attnhub.attention(q, k, v.fill_(1).requires_grad_(), bias=bias, sinks=sinks, backend=backend)
+    dv, d_sinks = torch.autograd.grad(out.sum(), (v, sinks))
+    of_keys = {-torch.inf: 1, 0: 0, -(2.0**80): 7 / 8}[sink]
+    torch.testing.assert_close(dv, torch.full_like(dv, of_keys))
+    torch.testing.assert_close(d_sinks, torch.full_like(sinks, -7 * 64 * of_keys * (1 - of_keys)))
 
 
 # NaN

@@ -7,12 +7,10 @@ from attnhub.checks.tensors import without_autocast
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from ..support import cache
+from ..support.additive import COARSE_LSE
 from ..support.packing import fill_tail
 from .blocks import Blocks, part_of
 from .sequences import Cached, sequences_of
-
-# An LSE this large has too few bits left to hold the log of its row's sum. A bias of `finfo.min` leads to one.
-_COARSE_LSE = 2.0**16
 
 
 class Chunked(Backend):
@@ -85,7 +83,7 @@ def _forward(blocks: Blocks) -> Forward:
 
 def is_coarse(lse: Tensor) -> Tensor:
     """The rows whose weights, rebuilt from this LSE, may not sum to 1."""
-    return (lse.abs() > _COARSE_LSE) & lse.isfinite()
+    return (lse.abs() > COARSE_LSE) & lse.isfinite()
 
 
 def _sum_of_weights(blocks: Blocks, batch: slice, rows: slice, q: Tensor, lse: Tensor) -> Tensor:

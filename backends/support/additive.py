@@ -7,6 +7,9 @@ from attnhub.plugin import Problem, Tensors
 
 from .layout import collapsed
 
+# An LSE this large has too few bits left to hold the log of its row's sum. A bias of `finfo.min` leads to one.
+COARSE_LSE = 2.0**16
+
 
 def additive_scores(problem: Problem, tensors: Tensors) -> Tensor | None:
     """A tensor in q's dtype that broadcasts to (B, H, Sq, Sk), with a full key axis and rows on 16 bytes."""

@@ -11,16 +11,18 @@ from attnhub.plugin import Forward, Gradients, Problem, Tensors
 from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
 from .band import hide_keys, hide_queries, keys_in_reach, queries_in_reach
 from .bias_gradient import bias_gradient
+from .coarse import split_lse
 from .gradient_steps import (
     Statistics,
     load_statistics,
     new_statistics,
     score_gradients,
     statistics_rows,
+    store_statistics,
     through_softcap,
 )
 from .launch import allocate, ceil_div, launch, padded
-from .scores import Features, features_of, head_of, modify
+from .scores import LOG2E, Features, features_of, head_of, modify
 from .softmax import exponent_offset, weights_from
 from .tiles import Family, Tile
 
@@ -48,13 +50,14 @@ def dq_kernel(
     lse = tl.load(Lse + at, mask=exists, other=float("-inf"))
     if DLse is not None:
         delta -= tl.load(DLse + at, mask=lse != float("-inf"), other=0.0)
+    log_sum = tl.zeros([BQ], tl.float32)
+    if F.bias is not None:
+        lse, log_sum = split_lse(lse, q, K, keys, h // group, F, head, reach, q0, BK)
     if DSinks is not None:
-        share = tl.where(lse == float("-inf"), 0.0, tl.exp(tl.load(F.sinks + h) - lse))
+        share = tl.where(lse == float("-inf"), 0.0, tl.exp2((tl.load(F.sinks + h) - lse) * LOG2E - log_sum))
         tl.store(DSinks + (tl.cast(batch, tl.int64) * heads + h) * blocks + block, -tl.sum(share * delta))
     offset = exponent_offset(F, lse)
-    at = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
-    tl.store(S.pointer + at, offset)
-    tl.store(S.pointer + S.stride + at, delta)
+    store_statistics(S, statistics_rows(S, OffsetsQ, queries, h, q0, BQ), offset, delta, log_sum)
 
     dq = tl.zeros([BQ, D], tl.float32)
     for k0 in range(reach.start // BK * BK, reach.end, BK):
@@ -62,7 +65,7 @@ def dq_kernel(
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         scores, capped = modify(dots, F, head, q0, k0, rows[:, None], columns)
-        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
+        weights = hide_keys(weights_from(F, scores, offset[:, None], log_sum[:, None]), F, reach, k0, 0.0)
         d_scores, _ = score_gradients(F, head, q0, k0, rows[:, None], columns, weights, d_weights, delta[:, None])
         dq = tl.dot(through_softcap(F, d_scores, capped).to(k.dtype), k, dq, input_precision=F.precision)
     store_tile(DQ, queries, h, q0, dq * F.scale)
@@ -94,11 +97,11 @@ def dkv_kernel(
         head = head_of(F, batch, h, queries.length, keys.length)
         for q0 in range(reach.start // BQ * BQ, reach.end, BQ):
             q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
-            offset, delta = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
+            offset, delta, log_sum = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
             dots = tl.dot(k, q.T, input_precision=F.precision)
             d_weights = tl.dot(v, d_out.T, input_precision=F.precision)  # faster here than next to its use
             scores, capped = modify(dots, F, head, q0, k0, rows, columns)
-            weights = hide_queries(weights_from(F, scores, offset[None, :]), F, reach, q0)
+            weights = hide_queries(weights_from(F, scores, offset[None, :], log_sum[None, :]), F, reach, q0)
             d_scores, survivors = score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta[None, :])
             if DValues is not None:
                 dv = tl.dot(survivors.to(q.dtype), d_out, dv, input_precision=F.precision)

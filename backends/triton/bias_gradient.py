@@ -16,35 +16,34 @@ from .access import Rows, load_tile, span_of
 from .band import hide_keys, keys_in_reach
 from .gradient_steps import Statistics, load_statistics, score_gradients
 from .launch import allocate, ceil_div, launch, padded
-from .scores import Features, head_of, modify
+from .scores import Features, head_of, load_bias, modify
 from .softmax import weights_from
 from .tiles import Tile
 
 
 @triton.jit
-def _own_and_summed(
-    program: tl.tensor, step: tl.tensor, size: tl.tensor, SUMMED: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """An axis's index: from the loop's step if the axis is summed, else from the program number. Both are used up."""
-    if SUMMED:
-        index, step = step % size, step // size
+def _take(number: tl.tensor, size: tl.tensor, otherwise: tl.tensor, TAKES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """An axis's index from the lowest digit of a number, and the digits that are left."""
+    if TAKES:
+        index, rest = number % size, number // size
     else:
-        index, program = program % size, program // size
-    return index, program, step
+        index, rest = otherwise, number
+    return index, rest
 
 
-@triton.jit(do_not_specialize=["batches", "seq_q", "heads", "group", "steps"])
+@triton.jit(do_not_specialize=["seq_q", "heads", "group", "steps"])
 def bias_gradient_kernel(
-    Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, F: Features, DBias: tl.tensor, batches: tl.tensor,
-    seq_q: tl.tensor, seq_k: tl.tensor, heads: tl.tensor, group: tl.tensor, steps: tl.tensor, SUM_BATCH: tl.constexpr,
+    Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, F: Features, DBias: tl.tensor, seq_q: tl.tensor,
+    seq_k: tl.tensor, heads: tl.tensor, group: tl.tensor, steps: tl.tensor, SUM_BATCH: tl.constexpr,
     SUM_HEADS: tl.constexpr, SUM_QUERIES: tl.constexpr, SUM_KEYS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
     BQ: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = tl.arange(0, BQ), tl.arange(0, BK)
     q_blocks, k_blocks = tl.cdiv(seq_q, BQ), tl.cdiv(seq_k, BK)
     zero = tl.cast(0, tl.int32)
-    own_k, program, rest = _own_and_summed(tl.program_id(0), zero, k_blocks, SUM_KEYS)
-    own_q, plane, rest = _own_and_summed(program, zero, q_blocks, SUM_QUERIES)
+    own_k, plane = _take(tl.program_id(0), k_blocks, zero, not SUM_KEYS)
+    own_q, plane = _take(plane, q_blocks, zero, not SUM_QUERIES)
+    own_head, own_batch = _take(plane, heads, zero, not SUM_HEADS)
     if not SUM_QUERIES and not SUM_KEYS:  # skip a tile that lies outside the band
         distance = own_k * BK - (own_q * BQ + seq_k - seq_q)
         if F.left is not None:
@@ -52,23 +51,25 @@ def bias_gradient_kernel(
         if F.right is not None:
             steps = tl.where(distance - (BQ - 1) > F.right, 0, steps)
 
+    owner = head_of(F, own_batch, own_head, seq_q, seq_k)
+    bias = load_bias(F, owner, own_q * BQ, own_k * BK, rows[:, None], columns[None, :])  # the same at every step
     total = tl.zeros([BQ, BK], tl.float32)
     for step in range(steps):
-        k_block, program, rest = _own_and_summed(tl.program_id(0), zero + step, k_blocks, SUM_KEYS)
-        q_block, program, rest = _own_and_summed(program, rest, q_blocks, SUM_QUERIES)
-        h, program, rest = _own_and_summed(program, rest, heads, SUM_HEADS)
-        batch, program, rest = _own_and_summed(program, rest, batches, SUM_BATCH)
+        k_block, rest = _take(zero + step, k_blocks, own_k, SUM_KEYS)
+        q_block, rest = _take(rest, q_blocks, own_q, SUM_QUERIES)
+        h, rest = _take(rest, heads, own_head, SUM_HEADS)
+        batch = rest if SUM_BATCH else own_batch
         q0, k0 = q_block * BQ, k_block * BK
         queries, keys = span_of(None, batch, seq_q), span_of(None, batch, seq_k)
         head = head_of(F, batch, h, seq_q, seq_k)
         reach = keys_in_reach(F, batch, seq_k, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
         q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
         k, v = load_tile(K, keys, h // group, k0, BK, D), load_tile(V, keys, h // group, k0, BK, DV)
-        offset, delta = load_statistics(S, None, queries, h, q0, BQ)
+        offset, delta, log_sum = load_statistics(S, None, queries, h, q0, BQ)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
-        scores, _ = modify(dots, F, head, q0, k0, rows[:, None], columns[None, :])
-        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
+        scores, _ = modify(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
+        weights = hide_keys(weights_from(F, scores, offset[:, None], log_sum[:, None]), F, reach, k0, 0.0)
         total += score_gradients(
             F, head, q0, k0, rows[:, None], columns[None, :], weights, d_weights, delta[:, None]
         )[0]  # fmt: skip
@@ -98,7 +99,7 @@ def bias_gradient(problem: Problem, operands: tuple[Any, ...], features: Feature
     for is_summed, count in zip(summed, counts, strict=True):
         programs, steps = (programs, steps * count) if is_summed else (programs * count, steps)
     launch(
-        bias_gradient_kernel, (programs,), *operands, features, d_bias, problem.batch, problem.seq_q, problem.seq_k,
+        bias_gradient_kernel, (programs,), *operands, features, d_bias, problem.seq_q, problem.seq_k,
         problem.heads, problem.heads // problem.kv_heads, steps, *summed, padded(problem.dim), padded(problem.dim_v),
         tile.queries, tile.keys, tile=tile,
     )  # fmt: skip

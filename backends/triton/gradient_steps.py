@@ -1,4 +1,4 @@
-"""What the three backward kernels share: two numbers per query, and the gradient of a tile of scores."""
+"""What the three backward kernels share: a few numbers per query, and the gradient of a tile of scores."""
 
 from typing import Any, NamedTuple
 
@@ -14,21 +14,24 @@ from .scores import Features, Head, drop
 
 
 class Statistics(NamedTuple):
-    """The exponent offset and delta = sum(out * d_out) - d_lse of each query, which the dQ kernel writes.
+    """What the dQ kernel writes for each query: the exponent offset, delta = sum(out * d_out) - d_lse, and with a bias
+    the `log_sum` of `weights_from`.
 
-    They are (H, 2, tokens), with every sequence padded to whole blocks of that kernel, so that loads need no mask.
+    They are (H, planes, tokens), with each sequence padded to whole blocks of that kernel, so that loads need no mask.
     """
 
     pointer: Any
     stride: Any
     block: Any
+    planes: Any
 
 
 def new_statistics(problem: Problem, block: int, like: torch.Tensor) -> Statistics:
     is_dense = problem.call == "dense"
     blocks = problem.batch * ceil_div(problem.seq_q, block) if is_dense else problem.tokens_q // block + problem.batch
-    values = allocate(like, (problem.heads, 2, blocks * block), torch.float32)
-    return Statistics(values, blocks * block, constant(block))
+    planes = 3 if problem.bias_shape else 2
+    values = allocate(like, (problem.heads, planes, blocks * block), torch.float32)
+    return Statistics(values, blocks * block, constant(block), constant(planes))
 
 
 @triton.jit
@@ -36,7 +39,15 @@ def statistics_rows(
     S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
     block = span.batch * tl.cdiv(span.length, S.block) if Offsets is None else span.first // S.block + span.batch
-    return tl.cast(head, tl.int64) * 2 * S.stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
+    return tl.cast(head, tl.int64) * S.planes * S.stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
+
+
+@triton.jit
+def store_statistics(S: Statistics, at: tl.tensor, offset: tl.tensor, delta: tl.tensor, log_sum: tl.tensor) -> None:
+    tl.store(S.pointer + at, offset)
+    tl.store(S.pointer + S.stride + at, delta)
+    if S.planes == 3:
+        tl.store(S.pointer + S.stride + S.stride + at, log_sum)
 
 
 @triton.jit
@@ -44,7 +55,8 @@ def load_statistics(
     S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     at = statistics_rows(S, Offsets, span, head, q0, ROWS)
-    return tl.load(S.pointer + at), tl.load(S.pointer + S.stride + at)
+    log_sum = tl.load(S.pointer + S.stride + S.stride + at) if S.planes == 3 else tl.zeros([ROWS], tl.float32)
+    return tl.load(S.pointer + at), tl.load(S.pointer + S.stride + at), log_sum
 
 
 @triton.jit

@@ -136,9 +136,16 @@ def _load_per_score(
 
 
 @triton.jit
+def load_bias(F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    strides = (F.bias_batch, F.bias_head, F.bias_query, F.bias_key)
+    return _load_per_score(F.bias, strides, F.keys, head, q0, k0, rows, columns)
+
+
+@triton.jit
 def modify(
-    dots: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor, columns: tl.tensor
-) -> tuple[tl.tensor, ...]:
+    dots: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    loaded_bias: tl.tensor = None,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The scores, apart from the band and the key range, and the tanh of the softcap."""
     capped = dots
     if F.cap_input is not None:
@@ -155,8 +162,7 @@ def modify(
             distances = (corner + rows - (columns & 6)).to(tl.float32) - (columns & ~6).to(tl.float32)
         scores -= head.slope * tl.abs(distances)
     if F.bias is not None:
-        strides = (F.bias_batch, F.bias_head, F.bias_query, F.bias_key)
-        scores += _load_per_score(F.bias, strides, F.keys, head, q0, k0, rows, columns).to(tl.float32)
+        scores += (load_bias(F, head, q0, k0, rows, columns) if loaded_bias is None else loaded_bias).to(tl.float32)
     if F.mask is not None:
         strides = (F.mask_batch, F.mask_head, F.mask_query, F.mask_key)
         is_kept = _load_per_score(F.mask, strides, F.keys, head, q0, k0, rows, columns) != 0

@@ -50,6 +50,7 @@ def exponent_offset(F: Features, lse: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weights_from(F: Features, scores: tl.tensor, offset: tl.tensor) -> tl.tensor:
+def weights_from(F: Features, scores: tl.tensor, offset: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    """`log_sum` is the part of the LSE that `offset` has no bits for, in base 2. It is read only with a bias."""
     # A bias near the lowest float32 would overflow in base 2, so there the subtraction comes first.
-    return tl.exp2(scores * (F.unit * LOG2E) - offset if F.bias is None else (scores - offset) * LOG2E)
+    return tl.exp2(scores * (F.unit * LOG2E) - offset if F.bias is None else (scores - offset) * LOG2E - log_sum)
