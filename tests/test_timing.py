@@ -1,6 +1,7 @@
 """How contenders take turns, and what the direct baselines are asked. Clocks and kernels here are stand-ins."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -33,6 +34,15 @@ def test_the_tuners_timer_discards_its_warm_up(monkeypatch):
     found = timing.device_and_host(samples, torch.device("cuda"), rounds=3)
     assert found == {"best": (310, 50), "close": (405, 50), "behind": (950, 50)}
     assert timing.device_and_host({}, torch.device("cuda"), rounds=3) == {}
+
+
+@pytest.mark.gpu
+def test_a_graphed_step_keeps_the_tensors_that_only_it_owns(device):
+    out = torch.zeros(1024, device=device)
+    replay, _ = timing.graphed(partial(out.copy_, torch.ones_like(out)), device)
+    _in_freed_memory = [torch.full_like(out, 7) for _ in range(8)]
+    replay()
+    assert out.eq(1).all()
 
 
 PAGED = {"cache": 32, "page": 16}

@@ -63,7 +63,11 @@ def graphed(step: Step, device: torch.device) -> tuple[Step, int]:
     with torch.cuda.graph(graph):
         for _ in range(_GRAPH_CALLS):
             step()
-    return graph.replay, _GRAPH_CALLS
+
+    def replay(_owner: Step = step) -> None:  # a graph holds only the addresses of the tensors that the step owns
+        graph.replay()
+
+    return replay, _GRAPH_CALLS
 
 
 def peak_bytes(step: Step, device: torch.device) -> int | None:
