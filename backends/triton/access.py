@@ -57,14 +57,19 @@ def span_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor) -> Span:
 
 
 @triton.jit
-def locate(blocks: tl.tensor, heads: tl.tensor) -> tuple[tl.tensor, ...]:
+def locate(blocks: tl.tensor, heads: tl.tensor, HEADS_OUTERMOST: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Program number -> (batch, head, block), one band of heads after another. A flat grid has no 65535 limit."""
     program = tl.program_id(0)
     band = program // (HEAD_BAND * blocks) * HEAD_BAND
     width = tl.minimum(HEAD_BAND, tl.num_programs(0) // blocks - band)
     rank = program - band * blocks
     pair = band + rank % width
-    return pair // heads, pair % heads, rank // width
+    if HEADS_OUTERMOST:
+        batches = tl.num_programs(0) // blocks // heads
+        batch, head = pair % batches, pair // batches
+    else:
+        batch, head = pair // heads, pair % heads
+    return batch, head, rank // width
 
 
 @triton.jit

@@ -35,7 +35,7 @@ def dq_kernel(
     BK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q, BQ)
-    batch, h, block = locate(blocks, heads)
+    batch, h, block = locate(blocks, heads, F.heads_outermost)
     q0 = (blocks - 1 - block) * BQ
     queries, keys = span_of(OffsetsQ, batch, longest_q), span_of(OffsetsK, batch, longest_k)
     if q0 >= queries.length:
@@ -81,7 +81,7 @@ def dkv_kernel(
 
     Either result may be None; the compiler then drops what only that one needs.
     """
-    batch, kv_head, block = locate(tl.cdiv(longest_k, BK), heads // group)
+    batch, kv_head, block = locate(tl.cdiv(longest_k, BK), heads // group, F.heads_outermost)
     k0 = block * BK
     queries, keys = span_of(OffsetsQ, batch, longest_q), span_of(OffsetsK, batch, longest_k)
     if k0 >= keys.length:

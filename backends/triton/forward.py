@@ -21,7 +21,7 @@ def forward_kernel(
     D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q, BQ)
-    batch, h, block = locate(blocks, heads)
+    batch, h, block = locate(blocks, heads, F.heads_outermost)
     q0 = (blocks - 1 - block) * BQ  # the longest causal rows first
     queries, keys = span_of(OffsetsQ, batch, longest_q), span_of(OffsetsK, batch, longest_k)
     if q0 >= queries.length:

@@ -52,6 +52,7 @@ class Features(NamedTuple):
     seed: Any
     threshold: Any
     keep_scale: Any
+    heads_outermost: Any  # the order of programs that keeps a head's bias in L2 while the whole batch reads it
 
 
 def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
@@ -68,7 +69,12 @@ def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
         *_with_strides(tensors.bias), *_with_strides(tensors.mask),
         problem.seq_k if problem.bias_shape or problem.mask_shape else None,
         tensors.seed, threshold(rate) if rate else None, 1 / (1 - rate) if rate else None,
+        constant(_is_shared_by_the_batch(tensors.bias)),
     )  # fmt: skip
+
+
+def _is_shared_by_the_batch(bias: Tensor | None) -> bool:
+    return bias is not None and [size > 1 for size in collapsed(bias).shape] == [False, True, True, True]
 
 
 def _float32_precision(problem: Problem, family: Family) -> str:
