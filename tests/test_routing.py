@@ -292,3 +292,13 @@ def test_a_named_gpu_shows_the_defects_without_a_fix_and_not_the_fixed_ones():
     rejected = explain("a100", seq_q=300, window=(1, 100)).rejected
     assert "known defect" in rejected["fa2"][0] and "issues/895" in rejected["fa2"][0]
     assert "sdpa-cudnn" not in explain("a100", dropout_p=0.25).rejected
+
+
+@pytest.mark.parametrize("backend", ["sdpa-cudnn", "sdpa-efficient", "xformers"])
+def test_a_bias_that_could_be_huge_reaches_pytorchs_kernels_only_by_name(backend):
+    def explain(dtype, **keywords):
+        return attnhub.explain(*meta_qkv(dtype=dtype), bias=meta(2, 8, 1024, 1024, dtype=dtype), gpu="h100", **keywords)
+
+    assert "finfo.min" in explain(torch.bfloat16).rejected[backend][0]
+    assert explain(torch.bfloat16, backend=backend).forward == backend
+    assert "finfo.min" not in str(explain(torch.float16))

@@ -60,7 +60,7 @@ class Limit(Data):
     has: tuple[Trait, ...] = ()
     lacks: tuple[Trait, ...] = ()
     sizes: dict[Size, Range] = {}
-    unless_forced: bool = False  # the result would be right, only costly
+    unless_forced: bool = False  # the result would be costly, or wrong only on extreme values
 
 
 class SharedLimit(Limit):
