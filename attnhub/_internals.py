@@ -60,6 +60,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def inner_function(function: Any) -> Callable[..., Any]:
+    """The function inside a `torch.library.custom_op`, which is slow to call. Any other is returned as it is."""
+    return getattr(function, "_init_fn", function)
+
+
 def is_view(x: Tensor) -> bool:
     return x._is_view()
 

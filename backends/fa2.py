@@ -8,6 +8,7 @@ import flash_attn.flash_attn_interface as interface
 import torch
 from torch import Tensor
 
+from attnhub._internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from .support.flash import FlashAdapter, new_gradients, operands, sides
@@ -16,14 +17,14 @@ from .support.probes import try_both_passes
 
 class FlashAttention2(FlashAdapter):
     def probe(self, device: torch.device) -> Found:
-        if "window_size" in inspect.signature(interface._flash_attn_forward).parameters:
+        if "window_size" in inspect.signature(inner_function(interface._flash_attn_forward)).parameters:
             raise RuntimeError(f"flash-attn {flash_attn.__version__} is older than 2.7")
         try_both_passes(self, device)
         return Found(flash_attn.__version__)
 
     def run_forward(self, problem: Problem, tensors: Tensors) -> Forward:
         run = interface._flash_attn_forward if problem.call == "dense" else interface._flash_attn_varlen_forward
-        out, lse, _, rng_state = run(**_keywords(problem, tensors), return_softmax=False)
+        out, lse, _, rng_state = inner_function(run)(**_keywords(problem, tensors), return_softmax=False)
         return Forward(out, lse, (rng_state,) if problem.dropout_p else ())
 
     def run_backward(
@@ -31,7 +32,7 @@ class FlashAttention2(FlashAdapter):
     ) -> Gradients:
         run = interface._flash_attn_backward if problem.call == "dense" else interface._flash_attn_varlen_backward
         gradients = new_gradients(tensors)
-        run(
+        inner_function(run)(
             **_keywords(problem, tensors), dout=d_out, out=saved.out, softmax_lse=saved.lse,
             dq=gradients.q, dk=gradients.k, dv=gradients.v, deterministic=problem.deterministic,
             rng_state=saved.rng_state[0] if saved.rng_state else None,

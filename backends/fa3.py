@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnhub._internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from .support.flash import FlashAdapter, new_gradients, operands, sides
@@ -27,8 +28,8 @@ class _RawCall:
     """One of its raw functions under today's argument names, with None for required arguments that we do not use."""
 
     def __init__(self, function: Any) -> None:
-        self._function = function
-        parameters = inspect.signature(getattr(function, "_init_fn", function)).parameters  # unwraps a custom op
+        self._function = inner_function(function)
+        parameters = inspect.signature(self._function).parameters
         self._unused = {name: None for name, found in parameters.items() if found.default is found.empty}
         self._causal = "is_causal" if "is_causal" in parameters else "causal"
         self._takes_pair = "window_size" in parameters

@@ -151,6 +151,14 @@ def test_a_direct_apply_records_a_gradient():
     assert torch.autograd.grad(_internals.direct_apply(Double)(x), x) == (2,)
 
 
+def test_a_custom_op_gives_up_its_function():
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    op = torch.library.custom_op("attnhub_tests::double", double, mutates_args=())
+    assert _internals.inner_function(op) is _internals.inner_function(double) is double
+
+
 @pytest.mark.gpu
 def test_the_current_gpu_is_read_and_can_be_kept_waiting():
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
