@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -25,7 +26,14 @@ def test_a_race_spends_its_turns_on_the_close_contenders(monkeypatch):
     times = {"best": 2.0, "close": 2.5, "slow": 5.9, "behind": 7.0}
     assert timing.race(times, CPU, rounds=5) == times
     assert Counter(order[4:]) == {2.0: 5, 2.5: 5, 5.9: 3, 7.0: 1}
-    assert order[4:11] == [2.0, 2.5, 5.9, 7.0, 2.5, 5.9, 2.0]  # the order rotates
+
+
+@pytest.mark.parametrize("contenders", [4, 9, 15])
+def test_no_contender_always_follows_the_same_one(contenders, monkeypatch):
+    order = []
+    monkeypatch.setattr(timing, "_burst", lambda step, device, calls: order.append(step) or 0.5)
+    timing.race({name: name for name in range(contenders)}, CPU, rounds=5)
+    assert max(Counter(pairwise(order[contenders:])).values()) <= 3
 
 
 def test_the_tuners_timer_discards_its_warm_up(monkeypatch):

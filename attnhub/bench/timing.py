@@ -3,6 +3,7 @@
 A GPU slows down as it warms to its power limit, so contenders take turns in short bursts and each keeps its median.
 """
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -101,8 +102,8 @@ def device_and_host(steps: dict[_Key, Step], device: torch.device, rounds: int) 
 
 
 def _in_turn(steps: dict[_Key, Step], turn: int) -> list[_Key]:
-    keys = list(steps)
-    return keys[turn % len(keys) :] + keys[: turn % len(keys)] if keys else []
+    """Shuffled, since a contender inherits the heat and the cold caches that the one before it leaves."""
+    return random.Random(turn).sample(list(steps), len(steps))
 
 
 def _apart(step: Step, calls: int, host_us: float) -> tuple[float, float]:
