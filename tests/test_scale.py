@@ -152,10 +152,18 @@ def test_a_mask_past_2_to_the_31_elements():
             assert error < GRADIENT_FACTOR * torch.finfo(torch.bfloat16).eps
 
 
+@pytest.fixture
+def backward_on_this_thread():
+    """Autograd's own thread lets go of a graph, and so of its tensors, some time after the backward pass returns."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+@pytest.mark.usefixtures("backward_on_this_thread")
 @pytest.mark.parametrize("backend", ["auto", *OURS[:1]])
 def test_10000_calls_of_changing_shapes_leave_memory_flat(backend):
     operands = qkv(3, 2600, 2, 64, **HALF)
@@ -179,6 +187,7 @@ def test_10000_calls_of_changing_shapes_leave_memory_flat(backend):
     assert later_host - host < 16
 
 
+@pytest.mark.usefixtures("backward_on_this_thread")
 @pytest.mark.parametrize("backend", ["auto", *backends_with("causal", backward=True)])
 def test_ten_times_the_length_takes_about_ten_times_the_memory(backend):
     def peak(seq):
