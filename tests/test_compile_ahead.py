@@ -128,6 +128,14 @@ def test_stopping_the_compiler_early_reports_what_a_whole_build_uses(compiler, a
     assert early[0][1] > 0
 
 
+@pytest.mark.parametrize("batch", [1, 64])
+def test_shared_memory_alone_keeps_paged_decoding_to_two_programs_an_sm(compiler, batch):
+    """Registers cannot be relied on for that: torch.compile swaps in another ptxas, which uses fewer."""
+    case = replace(STEP, queries=(1,) * batch, keys=(1024,) * batch, dim=128, page_size=16)
+    [(_, shared)] = compiler(compile_ahead.allocate, "sm_90", case)
+    assert SHARED_MEMORY["sm_90"] * 1024 // shared == 2
+
+
 def assert_hopper_builds_well(compiler, case):
     kernels = compiler(compile_ahead.build, "triton-hopper", "sm_90", case)
     assert_fit(kernels, "sm_90")

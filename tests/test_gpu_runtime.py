@@ -237,4 +237,6 @@ def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatc
     sizes = {"dim": row.dim, "dtype": torch.float32 if "float32" in row.when else torch.bfloat16, "causal": True}
     bias = "hqk" if "dense_scores" in row.when else None
     check_case(Case(queries=(210,), keys=(300,), heads=4, kv_heads=2, bias=bias, **sizes), backend, DEVICE)
-    check_case(replace(CASES["pages-of-24"], append=False, rotary=None, queries=(1,) * 4, **sizes), backend, DEVICE)
+    paged = replace(CASES["pages-of-24"], append=False, rotary=None, **sizes)
+    for keys in paged.keys, (700,):  # one sequence alone takes the paged tile
+        check_case(replace(paged, queries=(1,) * len(keys), keys=keys), backend, DEVICE)

@@ -30,6 +30,8 @@ LONG_CASES = {
     "packed-wide": replace(_UNEVEN, dim=256, deterministic=True),
     "decode": _DECODE,
     "decode-paged": replace(_DECODE, page_size=256, append=True),
+    "decode-paged-many": replace(_DECODE, queries=(1,) * 80, keys=(1100, 0, 3, -1, 640) * 16, page_size=16),
+    "decode-paged-narrow": replace(_DECODE, queries=(1,) * 80, keys=(1100, 129) * 40, dim=64, page_size=16),
 }
 
 

@@ -135,6 +135,7 @@ def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, 
     tile, programs = tiles.decode, problem.batch * problem.kv_heads
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     most_splits = max(1, min(keys // FEWEST_KEYS.value, _MAX_SPLITS))
+    streaming = tiles.for_pages() if problem.page_size else tile  # for programs that each walk many keys
     if problem.seq_q * group > 2 * tile.queries:
         tile = tiles.forward._replace(registers=None)
         programs = max(programs, problem.tokens_q * problem.heads // tile.queries)
@@ -143,11 +144,11 @@ def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, 
         return tile._replace(keys=tile.keys // 2, warps=tile.warps // 2), 1, False
     elif programs > processors:
         # A split costs a pipeline start and a merge. Taking the longest sequences first evens out the load without.
-        if tile.stages > 1 and problem.page_size:  # the page lookup doubles the stages that a tile is in flight
-            tile = tile._replace(stages=2 * tile.stages - 1)
-        return tile, min(ceil_div(3 * processors, programs), most_splits), True
+        return streaming, min(ceil_div(3 * processors, programs), most_splits), True
     elif problem.batch > 1:  # few sequences of unequal lengths
         return tile, min(3 * processors // programs, most_splits), False
+    else:
+        tile = streaming
     return tile, max(1, min(processors // programs, most_splits)), False
 
 

@@ -32,7 +32,12 @@ class Tiles(Data):
     dv: Tile | None = None  # where registers cannot hold both gradients, dV has a launch of its own
     bias: Tile
     decode: Tile
+    paged: Tile | None = None  # for decoding from pages, with as many queries as `decode`
     columns: int = 512  # a wider output is shared among programs, each of which computes the scores
+
+    def for_pages(self) -> Tile:
+        """Looking up a page takes a stage of its own, so the same loads in flight need twice the stages."""
+        return self.paged or self.decode._replace(stages=2 * self.decode.stages - 1)
 
     @model_validator(mode="after")
     def _dq_has_the_most_queries(self) -> Self:
