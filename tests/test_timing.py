@@ -25,7 +25,7 @@ def test_a_race_spends_its_turns_on_the_close_contenders(monkeypatch):
     monkeypatch.setattr(timing, "_burst", burst)
     times = {"best": 2.0, "close": 2.5, "slow": 5.9, "behind": 7.0}
     assert timing.race(times, CPU, rounds=5) == times
-    assert Counter(order[4:]) == {2.0: 5, 2.5: 5, 5.9: 3, 7.0: 1}
+    assert Counter(order[4:]) == {2.0: 5, 2.5: 5, 5.9: 5, 7.0: 1}
 
 
 @pytest.mark.parametrize("contenders", [4, 9, 15])

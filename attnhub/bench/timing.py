@@ -26,9 +26,8 @@ def race(steps: dict[_Key, Step], device: torch.device, rounds: int) -> dict[_Ke
     """Milliseconds a call, host time included wherever the host cannot keep ahead. Each step must have run once."""
     rough = {key: _burst(step, device, 1) for key, step in steps.items()}
     calls = {key: max(1, min(100, round(_BURST_MS / ms))) for key, ms in rough.items()}
-    # A contender that is slow, or far behind, needs few samples.
-    is_behind = {key: ms > max(1, 3 * min(rough.values())) for key, ms in rough.items()}
-    turns = {key: 1 if is_behind[key] else 3 if calls[key] == 1 else rounds for key in steps}
+    # A contender that is far behind needs only one sample.
+    turns = {key: 1 if ms > max(1, 3 * min(rough.values())) else rounds for key, ms in rough.items()}
     samples: dict[_Key, list[float]] = {key: [] for key in steps}
     for turn in range(rounds):
         for key in _in_turn(steps, turn):
