@@ -108,6 +108,7 @@ CASES: dict[str, Case] = {
     "rotary-interleaved": replace(_APPEND, rotary="interleaved", causal=False),
     "pages-of-1": replace(_STEP, page_size=1),
     "pages-of-24": replace(_APPEND, page_size=24, rotary="halves"),
+    "pages-alone": replace(_STEP, queries=(1,), keys=(700,), page_size=16),
     "pages-of-256": replace(_APPEND, keys=(254, -1, 0, 300), page_size=256),
     "pages-nan": replace(_APPEND, page_size=256, finite_cache=False),
     "mixed-prefill": _MIXED,
