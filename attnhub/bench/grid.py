@@ -6,7 +6,8 @@ from typing import Any
 
 from attnhub.bench.workloads import Workload
 
-_LENGTHS = (128, 200, 256, 384, 577, 1024, 1500, 2048, 4096, 8192, 16384)
+_UNGROUPED, _GROUPED = (16, 16), (32, 8)
+_LENGTHS = (128, 200, 256, 290, 384, 577, 720, 1024, 1500, 2048, 3000, 4096, 8192, 16384)
 _FEATURES: tuple[dict[str, Any], ...] = (
     {"window": (255, 0)}, {"window": (1023, 0)}, {"window": (127, 0), "sinks": True}, {"softcap": 30.0},
     {"alibi": True}, {"dropout": 0.1}, {"deterministic": True}, {"bias": True, "causal": False},
@@ -18,7 +19,7 @@ def default_grid() -> list[Workload]:
     draw, grid = Random(0), []
 
     def add(seq: int, dim: int, tokens: int | None = None, **fields: Any) -> None:
-        heads = draw.choice(((16, 16), (16, 16), (32, 8)))
+        heads = fields.pop("heads", None) or draw.choice((_UNGROUPED, _UNGROUPED, _GROUPED))
         batch = max(1, (tokens or draw.choice((8192, 16384, 32768))) // seq)
         sizes: dict[str, Any] = {"batch": batch, "seq": seq}
         if fields.pop("packed", False):
@@ -39,14 +40,26 @@ def default_grid() -> list[Workload]:
     for dim, (seq, seq_k) in itertools.product((64, 128), ((4096, 77), (1024, 512), (128, 4096), (16, 8192))):
         add(seq, dim, 8 * seq, seq_k=seq_k, causal=seq < seq_k)
     for features, (dim, seq) in itertools.product(_FEATURES, ((64, 512), (64, 2048), (128, 1536), (128, 4096))):
-        add(seq, dim, 8192, **{"causal": True} | features)
+        add(seq, dim, 2**21 // dim, **{"causal": True} | features)  # with less, a window times only the launch
     for features in {"softcap": 30.0}, {"window": (1023, 0)}, {"deterministic": True}, {"packed": True}:
         add(4096, 256, 8192, causal=True, **features)
     add(2048, 512, 2048, causal=True)
+    for dim, seq_k in itertools.product((64, 80, 128), (200, 400)):
+        add(3072, dim, 32768, seq_k=seq_k)
+    for dim, seq, causal in (48, 1024, False), (48, 3072, False), (80, 2048, False), (80, 2048, True):
+        add(seq, dim, causal=causal)
+    for heads in _UNGROUPED, _GROUPED:  # grouping changes which backward pass wins these
+        for seq, seq_k in (512, 4096), (1024, 8192), (2048, 16384):
+            add(seq, 128, 4096, seq_k=seq_k, heads=heads, causal=True)
+        for seq in 6144, 12288:
+            add(seq, 128, 12288, heads=heads, causal=True, deterministic=True)
+        add(6144, 256, 12288, heads=heads, causal=True, softcap=30.0)
     for dim, (batch, cache), page in itertools.product(
         (64, 128, 256), ((1, 16384), (8, 2048), (96, 2048)), (None, 256)
     ):
         grid.append(Workload(batch=batch, cache=cache, heads=(32, 8), dim=dim, page=page, ragged=bool(page)))
+    for dim, batch in itertools.product((64, 128), (20, 56, 160)):
+        grid.append(Workload(batch=batch, cache=3072, heads=(32, 8), dim=dim, page=64, ragged=True))
     for dim, seq, page in itertools.product((64, 128), (8, 64, 1024), (None, 16)):
         grid.append(Workload(batch=4, seq=seq, cache=4096, heads=(32, 8), dim=dim, page=page))
     return grid
