@@ -12,7 +12,7 @@ import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.random_cases import random_case
 from attnhub.conformance.verdict import GRADIENT_FACTOR, find_fault
-from tests.helpers import BACKENDS, DEVICE, backends_with, ints, qkv, run_python
+from tests.helpers import BACKENDS, DEVICE, backends_with, ints, only, qkv, run_python
 from tests.test_conformance import hold_to_record
 from tests.test_gpu_runtime import HALF, OURS, train_step
 
@@ -190,7 +190,7 @@ def test_10000_calls_of_changing_shapes_leave_memory_flat(backend):
 @pytest.mark.usefixtures("backward_on_this_thread")
 @pytest.mark.parametrize("backend", ["auto", *backends_with("causal", backward=True)])
 def test_ten_times_the_length_takes_about_ten_times_the_memory(backend):
-    def peak(seq):
+    def peak(seq, backend):
         gc.collect()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -198,7 +198,10 @@ def test_ten_times_the_length_takes_about_ten_times_the_memory(backend):
         train_step(q, k, v, torch.ones_like(q), causal=True, backend=backend)
         return torch.cuda.max_memory_allocated() - before
 
-    long, short = peak(40960), peak(4096)
+    with attnhub.record() as decisions:
+        long = peak(40960, backend)
+    # Under auto a short call may take another backend, whose workspace says nothing about this one's growth.
+    short = peak(4096, only(decisions[0].backward))
     print(f"{backend}: {short >> 20} MiB, then {long >> 20} MiB")
     assert long / short < 11
 
