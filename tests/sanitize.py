@@ -16,7 +16,7 @@ from attnhub.conformance.suite import CASES
 
 NAMES = (
     "more-queries", "everything", "every-banded-feature", "value-dim", "packed-uneven-causal", "packed-deterministic",
-    "pages-of-24", "pages-alone", "decode-long-sinks", "cache-everything",
+    "dim-72", "pages-of-24", "pages-alone", "decode-long-sinks", "cache-everything",
 )  # fmt: skip
 
 

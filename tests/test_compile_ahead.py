@@ -18,6 +18,7 @@ from attnhub.backends.triton.tiles import families, family_of
 from attnhub.registry.records import registry
 from tests import compile_ahead
 from tests.compile_ahead import VARIANTS, declared_passes, portable_backend, problem_of
+from tests.test_long_sequences import LONG_CASES
 
 # The most that one program may have, in KiB.
 SHARED_MEMORY = {
@@ -146,16 +147,21 @@ def assert_hopper_builds_well(compiler, case):
 
 
 @pytest.mark.parametrize("dim_v", [64, 128, 256])
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
 def test_every_width_of_hoppers_forward(compiler, dim, dim_v):
     case = replace(BARE, dim=dim, dim_v=dim_v, grad=False)
     assert assert_hopper_builds_well(compiler, case) == ["forward_kernel"]
 
 
+@pytest.mark.parametrize("name", ["full", "narrow-long", "images", "images-128", "images-padded", "packed-full"])
+def test_hoppers_forward_with_three_consumers(compiler, name):
+    assert assert_hopper_builds_well(compiler, replace(LONG_CASES[name], grad=False)) == ["forward_kernel"]
+
+
 @pytest.mark.parametrize(
     ("variant", "dim", "dim_v"),
     [
-        ("short", 64, 64),  # two consumers, where the long rows above have three
+        ("short", 64, 64),
         ("causal", 128, 128),
         ("causal", 192, 128),
         ("causal", 256, 256),

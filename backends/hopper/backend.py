@@ -30,7 +30,7 @@ class Hopper(Backend):
         return Found(triton.__version__)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        result = replay_forward(forward, problem, with_aligned_operands(tensors), self.processors)
+        result = replay_forward(forward, problem, tensors, self.processors)
         return clear_result_tails(result, tensors.cu_seqlens_q)
 
     def backward(

@@ -62,6 +62,7 @@ FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 ORDERED_BAND = gl.constexpr(4)
 
 _L2_SHARE = 16 * 2**20
+_TRIANGLE_WIDTH = 384  # of all the heads that a tile visits
 STATISTICS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 _SUMS_LAYOUT = gl.NVMMASharedLayout(128, 32)
 
@@ -369,10 +370,17 @@ def heads_per_tile(problem: Problem, width: int, processors: int) -> int:
     """
     group, tiles = problem.heads // problem.kv_heads, ceil_div(problem.tokens_k, KEYS.value) * problem.heads
     queries = problem.seq_q if problem.left is None else min(problem.seq_q, problem.left + processors * KEYS.value // 8)
-    for members in range(group, 1, -1):
-        if group % members == 0 and members * queries * width * 8 <= _L2_SHARE and tiles >= 2 * processors * members:
-            return members
-    return 1
+    fitting = [
+        members
+        for members in range(group, 1, -1)
+        if group % members == 0 and members * queries * width * 8 <= _L2_SHARE and tiles >= 2 * processors * members
+    ]
+    # On a causal triangle, tiles go through the heads at different paces, so several groups are in L2 at once.
+    if problem.right is not None and 2 * min(problem.seq_q, problem.left or problem.seq_q) > problem.seq_k:
+        narrow = [members for members in fitting if members * width <= _TRIANGLE_WIDTH]
+        # Ordered tiles of a single head are so short that they mostly wait for each other.
+        fitting = narrow or (fitting[-1:] if problem.deterministic else [])
+    return fitting[0] if fitting else 1
 
 
 def backward(
@@ -398,7 +406,7 @@ def backward(
         describe(dk, 64, width), describe(dv, 64, width),
         Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
         heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(problem.seq_k, keys),
-        1 if problem.right is None else 2 * processors, *features,
+        1 if problem.right is None else processors, *features,
         variant=(q.device, problem.dtype, width, unused(features), problem.deterministic),
     )  # fmt: skip
     if heads > problem.kv_heads:

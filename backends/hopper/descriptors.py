@@ -20,7 +20,7 @@ from .compat import Descriptor
 WINDOW = gl.constexpr(2**30)
 STEP = gl.constexpr(8)  # elements: every stride is a multiple of it
 
-_BLOCK_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=4)
+_WIDE_LAYOUT, _NARROW_LAYOUT = (gl.NVMMASharedLayout(swizzle, 16, rank=4) for swizzle in (128, 64))
 
 
 class Place(NamedTuple):
@@ -37,14 +37,14 @@ class PackedPlace(NamedTuple):
 
 
 def describe(x: Tensor, rows: int, columns: int) -> Descriptor:
-    block = [1, 1, rows, columns]
+    block, layout = [1, 1, rows, columns], _NARROW_LAYOUT if columns == 32 else _WIDE_LAYOUT
     if x.ndim == 4:
         (batch, seq, heads, dim), (per_batch, per_row, per_head, _) = x.shape, x.stride()
-        return Descriptor(x, [batch, heads, seq, dim], [per_batch, per_head, per_row, 1], block, _BLOCK_LAYOUT)
+        return Descriptor(x, [batch, heads, seq, dim], [per_batch, per_head, per_row, 1], block, layout)
     (_, heads, dim), (per_row, per_head, _) = x.shape, x.stride()
     # The first axis only needs to be longer than WINDOW. By how much tells `coordinates` the stride of a head.
     shape = [WINDOW.value + 1 + (per_head // STEP.value if heads > 1 else 0), 2**31 - 1, WINDOW.value, dim]
-    return Descriptor(x, shape, [2**34 - per_row, STEP.value, per_row, 1], block, _BLOCK_LAYOUT)
+    return Descriptor(x, shape, [2**34 - per_row, STEP.value, per_row, 1], block, layout)
 
 
 @gluon.jit

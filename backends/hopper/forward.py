@@ -11,9 +11,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnhub.plugin import Forward, Problem, Tensors
 
+from ..support.layout import aligned
 from ..triton.band import live_keys
 from ..triton.forward import new_results
-from ..triton.launch import ceil_div, launch, padded
+from ..triton.launch import ceil_div, launch
 from ..triton.softmax import LOWEST, softmax_end
 from .descriptors import describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
@@ -32,7 +33,8 @@ from .products import (
     zero_acc,
 )
 from .rings import acquire, fill, first_step, new_blocks, new_ring, peek, release, wait_until_full, write_block
-from .schedule import Schedule, count_tiles, draw_tile, locate_tile, new_mailbox, plan_tiles, receive_tile
+from .schedule import Schedule, count_tiles, deal_or_draw_tile, locate_tile, new_mailbox, plan_tiles, receive_tile
+from .shapes import order_for, shape_for
 from .softmax import LARGEST_SUM, origin_at, partial_sums, raise_origin, scale_rows, weights_of
 
 
@@ -76,12 +78,12 @@ def work_of(tile: gl.tensor, schedule: Schedule, F: Features, rings: Rings) -> W
 @gluon.jit
 def _producer(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor, rings: Rings,
-    schedule: Schedule, F: Features,
+    schedule: Schedule, is_dealt: gl.tensor, F: Features,
 ) -> None:  # fmt: skip
     CONSUMERS: gl.constexpr = rings.q.full.shape[0]
     KEYS: gl.constexpr = rings.k.buffers.shape[3]
     tiles, turn, step = count_tiles(schedule, F.offsets_q), first_step(), first_step()
-    tile = draw_tile(rings.mailbox, turn, schedule)
+    tile = deal_or_draw_tile(rings.mailbox, turn, schedule, is_dealt)
     while tile < tiles:
         work = work_of(tile, schedule, F, rings)
         kv_head = work.head // F.group
@@ -94,7 +96,7 @@ def _producer(
             fill(rings.v, step, v_desc, work.keys, kv_head, block * KEYS)
             step += 1
         turn += 1
-        tile = draw_tile(rings.mailbox, turn, schedule)
+        tile = deal_or_draw_tile(rings.mailbox, turn, schedule, is_dealt)
 
 
 @gluon.jit
@@ -218,13 +220,13 @@ def _consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALISED, "lse_stride", "Sinks"])
+@gluon.jit(do_not_specialize=[*UNSPECIALISED, "lse_stride", "Sinks", "is_dealt"])
 def forward_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     out_desc: tma.tensor_descriptor, Lse: gl.tensor, lse_stride: gl.tensor, Sinks: gl.tensor, plan: gl.tensor,
-    batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor, offsets_q: gl.tensor,
-    offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor, unit: gl.tensor,
-    left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
+    batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor, is_dealt: gl.tensor,
+    offsets_q: gl.tensor, offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor,
+    unit: gl.tensor, left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
     slopes: gl.tensor, slopes_stride: gl.tensor, CONSUMERS: gl.constexpr, CHUNKS: gl.constexpr,
 ) -> None:  # fmt: skip
     F = Features(
@@ -243,47 +245,28 @@ def forward_kernel(
         gl.warp_specialize([
             (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(0))),
             (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(1))),
-            (_producer, (q_desc, k_desc, v_desc, rings, schedule, F)),
+            (_producer, (q_desc, k_desc, v_desc, rings, schedule, is_dealt, F)),
         ], [4, 1], [232, 40])  # fmt: skip
     else:
         gl.warp_specialize([
             (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(0))),
             (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(1))),
             (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(2))),
-            (_producer, (q_desc, k_desc, v_desc, rings, schedule, F)),
+            (_producer, (q_desc, k_desc, v_desc, rings, schedule, is_dealt, F)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip
 
 
-class Shape(NamedTuple):
-    consumers: int
-    keys: int
-    chunks: int  # of the head dim
-    chunk_width: int
-    value_width: int
-    staging_width: int  # as much of the output as shared memory has room for
-
-
-def shape_for(problem: Problem) -> Shape:
-    value_width = max(64, padded(problem.dim_v))
-    chunks, width = (3, 64) if 128 < problem.dim <= 192 else (1, max(64, padded(problem.dim)))
-    keys = 64 if 256 in (width, value_width) else 128
-    # A narrow head is bound by its softmax, which a third consumer hides. It pays only where rows and bands are long.
-    reach = problem.seq_k if problem.left is None else min(problem.left, problem.seq_k)
-    consumers = 3 if chunks * width == value_width == 64 and min(problem.seq_q, reach) >= 1024 else 2
-    return Shape(consumers, keys, chunks, width, value_width, 64 if chunks > 1 else min(value_width, 128))
-
-
 def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
-    q, k, v = tensors[:3]
-    shape, features, (out, lse) = shape_for(problem), features_of(problem, tensors), new_results(problem, q)
-    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, 64 * shape.consumers)
+    q, k, v = map(aligned, tensors[:3])
+    shape, features, (out, lse) = shape_for(problem, processors), features_of(problem, tensors), new_results(problem, q)
+    is_dealt, mixed_tiles = order_for(problem, shape, processors)
+    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, shape.rows, is_dealt)
     launch(
         forward_kernel, (min(processors, blocks * problem.heads),),
         describe(q, 64, shape.chunk_width), describe(k, shape.keys, shape.chunk_width),
         describe(v, shape.keys, shape.value_width),
         describe(out, 64, shape.staging_width), lse, lse.shape[-1], tensors.sinks, plan, problem.batch,
-        problem.heads, ceil_div(problem.seq_q, 64 * shape.consumers), 1 if problem.right is None else 3 * processors,
-        *features, shape.consumers, shape.chunks,
-        variant=(q.device, problem.dtype, shape, unused(features), problem.sinks),
+        problem.heads, ceil_div(problem.seq_q, shape.rows), mixed_tiles, is_dealt, *features, shape.consumers,
+        shape.chunks, variant=(q.device, problem.dtype, shape, unused(features), problem.sinks),
     )  # fmt: skip
     return Forward(out, lse)

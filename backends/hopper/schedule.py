@@ -1,6 +1,7 @@
 """Handing out tiles. One program runs per SM; its producer draws tile numbers from a counter and tells the others.
 
-Each launch has its own counter, so launches may overlap on any streams.
+Each launch has its own counter, so launches may overlap on any streams. Zeroing it takes a launch too, which a short
+forward pass saves by dealing its tiles in a fixed order.
 """
 
 from typing import Any, NamedTuple
@@ -51,10 +52,10 @@ def plan_kernel(
         tl.store(Plan + 1, first + blocks)
 
 
-def plan_tiles(x: Tensor, offsets: Tensor | None, rows: int) -> tuple[Tensor, int]:
+def plan_tiles(x: Tensor, offsets: Tensor | None, rows: int, is_dealt: bool = False) -> tuple[Tensor, int]:
     """The plan for tiles of `rows` rows of x, and at most how many blocks each head has over all sequences."""
     if offsets is None:
-        return allocate(x, (1,), torch.int32, zeroed=True), x.shape[0] * ceil_div(x.shape[1], rows)
+        return allocate(x, (1,), torch.int32, zeroed=not is_dealt), x.shape[0] * ceil_div(x.shape[1], rows)
     batches = len(offsets) - 1
     blocks = len(x) // rows + batches
     plan = allocate(x, (2 + 3 * blocks,), torch.int32)
@@ -103,7 +104,22 @@ def new_mailbox(READERS: gl.constexpr) -> Ring:
 
 @gluon.jit
 def draw_tile(mailbox: Ring, turn: gl.tensor, schedule: Schedule) -> gl.tensor:
-    tile = gl.atomic_add(schedule.plan, 1, sem="relaxed")
+    return _announce(mailbox, turn, gl.atomic_add(schedule.plan, 1, sem="relaxed"))
+
+
+@gluon.jit
+def deal_or_draw_tile(mailbox: Ring, turn: gl.tensor, schedule: Schedule, is_dealt: gl.tensor) -> gl.tensor:
+    """Dealing goes back and forth along the programs, which evens out tiles that come longest first."""
+    if is_dealt:
+        programs, rounds = gl.num_programs(0), turn.to(gl.int32)
+        tile = rounds * programs + gl.where(rounds % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
+    else:
+        tile = gl.atomic_add(schedule.plan, 1, sem="relaxed")
+    return _announce(mailbox, turn, tile)
+
+
+@gluon.jit
+def _announce(mailbox: Ring, turn: gl.tensor, tile: gl.tensor) -> gl.tensor:
     wait_until_free(mailbox, turn)
     mailbox.buffers.store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     publish(mailbox, turn)

@@ -63,7 +63,7 @@ def _key_gradients(
             wide_keys_kernel, (min(processors, blocks * heads),), *operands,
             Descriptor(statistics, statistics.shape, [1], [64], STATISTICS_LAYOUT), describe(dk, 64, width),
             describe(dv, 64, value_width // 2), workspace.blocks, heads // problem.kv_heads, problem.scale, plan,
-            problem.batch, heads, ceil_div(problem.seq_k, 128), 1 if problem.right is None else 2 * processors,
+            problem.batch, heads, ceil_div(problem.seq_k, 128), 1 if problem.right is None else processors,
             *features, chunks, wanted.value, variant=(k.device, problem.dtype, chunks, wanted.value, unused(features)),
         )  # fmt: skip
     if heads > problem.kv_heads:

@@ -1,0 +1,79 @@
+"""Choosing the forward kernel's tile, and the order in which tiles are handed out."""
+
+import functools
+from typing import NamedTuple
+
+from attnhub.plugin import Problem
+
+from ..triton.launch import ceil_div, padded
+
+# A band wastes more of a taller tile, which then pays only where rows and bands are this long.
+_LONG_BAND = 2304
+_TILE_OVERHEAD = {2: 64, 3: 80}  # by consumers: starting and ending a tile takes about as long as this many keys
+
+# Dealt tiles wait for their own program, which a kernel on another stream may hold up. So only short calls deal.
+_MOST_DEALT_BLOCKS = 256  # of keys, for each program
+_MOST_DEALT_ROUNDS = 8  # with a band, where all heads are interleaved and share the L2 cache
+
+
+class Shape(NamedTuple):
+    consumers: int
+    keys: int
+    chunks: int  # of the head dim
+    chunk_width: int
+    value_width: int
+    staging_width: int  # as much of the output as shared memory has room for
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+
+@functools.cache
+def shapes_for(dim: int, dim_v: int) -> dict[Shape, float]:
+    """Each shape that fits, with its time for a score relative to the first's, fitted to an H100's timings.
+
+    A narrow head is bound by its softmax, which a third consumer hides.
+    """
+    value_width = max(64, padded(dim_v))
+    chunks, width = (3, 32) if 64 < dim <= 96 else (3, 64) if 128 < dim <= 192 else (1, max(64, padded(dim)))
+    widest, staging_width = max(chunks * width, value_width), 64 if chunks * width == 192 else min(value_width, 128)
+    tiles = {(2, 64 if widest == 256 else 128): 1.0}
+    if widest == 64:
+        tiles |= {(3, 128): 0.84, (3, 64): 0.88}
+    elif widest <= 128:
+        tiles[3, 64] = 0.92 if dim <= 96 else 0.98
+    return {Shape(*tile, chunks, width, value_width, staging_width): pace for tile, pace in tiles.items()}
+
+
+def shape_for(problem: Problem, processors: int) -> Shape:
+    paces = shapes_for(problem.dim, problem.dim_v)
+    usual, *taller = paces
+    if problem.left is None and problem.right is None and problem.softcap is None and not problem.alibi:
+        return min(paces, key=lambda shape: _cost(problem, shape, paces[shape], processors))
+    reach = problem.seq_k if problem.left is None else min(problem.left, problem.seq_k)
+    is_narrow = max(problem.dim, problem.dim_v) <= 64
+    return taller[0] if is_narrow and min(problem.seq_q, reach) >= _LONG_BAND else usual
+
+
+def _cost(problem: Problem, shape: Shape, pace: float, processors: int) -> float:
+    """The work of the busiest program, with its padding, which for 257 tokens can be more than half."""
+    if problem.call == "dense":
+        blocks = problem.batch * ceil_div(problem.seq_q, shape.rows)
+        keys = ceil_div(problem.seq_k, shape.keys) * shape.keys
+    else:  # the lengths are on the GPU, and a sequence's last block is half empty on average
+        blocks = problem.tokens_q // shape.rows + ceil_div(problem.batch, 2)
+        keys = problem.tokens_k // problem.batch + shape.keys // 2
+    return ceil_div(blocks * problem.heads, processors) * shape.rows * (pace * keys + _TILE_OVERHEAD[shape.consumers])
+
+
+def order_for(problem: Problem, shape: Shape, processors: int) -> tuple[bool, int]:
+    """Whether tiles are dealt rather than drawn, and how many of the last go longest first. See schedule.py."""
+    tiles = problem.batch * problem.heads * ceil_div(problem.seq_q, shape.rows)
+    is_short = tiles * ceil_div(problem.seq_k, 128) <= _MOST_DEALT_BLOCKS * processors
+    may_deal = is_short and problem.call == "dense" and not problem.key_range
+    if problem.right is None:
+        return may_deal and problem.left is None, 1
+    if may_deal and tiles <= _MOST_DEALT_ROUNDS * processors:
+        return True, tiles
+    return False, 3 * processors
