@@ -7,6 +7,7 @@ import torch
 
 import attnhub
 from attnhub.conformance.case import Inputs
+from attnhub.conformance.oracle import reference
 from attnhub.conformance.suite import CASES, cases_for
 from attnhub.conformance.verdict import Mismatch, check_case
 from attnhub.registry.records import registry
@@ -114,3 +115,10 @@ def test_the_check_catches_a_changed_argument(name, fault, monkeypatch):
     monkeypatch.setattr(verdict, "_attend", lambda **arguments: attend(**arguments | fault))
     with pytest.raises(Mismatch):
         check_case(replace(CASES[name], dtype=torch.float16), "sdpa-chunked", DEVICE)
+
+
+def test_the_oracles_lse_has_its_true_gradient_where_scores_are_huge():
+    q, k, v = torch.ones(3, 1, 4, 1, 8, dtype=torch.float64)
+    bias = torch.full((1, 1, 4, 4), -1e30, dtype=torch.float64, requires_grad=True)
+    reference(q, k, v, bias=bias)[1].sum().backward()
+    torch.testing.assert_close(bias.grad, torch.full_like(bias, 1 / 4))

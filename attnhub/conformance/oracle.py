@@ -85,7 +85,13 @@ def _one_sequence(
     weights = scores.softmax(-1).masked_fill(is_empty, 0)[..., :seq_k]
     if dropout_factors is not None:
         weights = weights * dropout_factors.to(q.dtype)
-    return (weights @ v).transpose(0, 1), scores.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf).T
+    return (weights @ v).transpose(0, 1), _log_sum_exp(scores).masked_fill(is_empty[..., 0], -torch.inf).T
+
+
+def _log_sum_exp(scores: Tensor) -> Tensor:
+    """torch's own takes its gradient from the result, which for huge scores has no bits left for the sum."""
+    top = scores.detach().amax(-1, keepdim=True)
+    return (scores - top).logsumexp(-1) + top[..., 0]
 
 
 def _use_cache(
