@@ -5,9 +5,12 @@
     python benchmarks/training_step.py --tiny     # small enough for a CPU; its times mean nothing
 
 A step is forward, backward and AdamW, in bfloat16. The layers have the named model's shape and random weights; there
-are only a few, and the vocabulary is cut so that the output layer does not swamp them. A run trains from the same
-weights on the same batches. The implementations take turns, in a rotating order. Each one's first run meets lengths
-that its warm-up did not, and is shown apart. flex_attention runs only when named, since it compiles for so long.
+are only a few, and the vocabulary is cut so that the output layer does not swamp them.
+
+Every run has new batches, on which the implementations take turns from the same weights, in a rotating order. So each
+timed step meets lengths that its attention has never seen. New sizes also cost cuBLAS and the allocator some time,
+which would fall on whichever went first: an untimed pass without attention bears that. flex_attention runs only when
+named, since it compiles for so long.
 """
 
 import argparse
@@ -26,6 +29,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch import Tensor
 from transformers.masking_utils import create_masks_for_generate
 
 import attnhub
@@ -59,6 +63,7 @@ TINY = {
     "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 8, "num_local_experts": 4,
 }  # fmt: skip
 DROPPED = {("gemma2", "sdpa"): "drops the softcap"}
+PRIMER = "no_attention"
 
 
 @dataclass
@@ -84,6 +89,11 @@ def packed_batch(rng: random.Random, tokens: int, vocabulary: int, with_offsets:
         batch |= {"cu_seq_lens_q": cu_seq_lens, "cu_seq_lens_k": cu_seq_lens}
         batch |= {"max_length_q": max(lengths), "max_length_k": max(lengths)}
     return batch
+
+
+def no_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """It uses k and v, so that their projections have a backward pass."""
+    return (q + (k + v).mean(1, keepdim=True)).transpose(1, 2).contiguous(), None
 
 
 class Trainer:
@@ -137,7 +147,7 @@ class Trainer:
         row.ms.append((time.perf_counter() - start) * 1000 / len(batches))
         if self.on_gpu:  # as requested: the allocator's rounding depends on what ran before
             peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-            row.peak_bytes = peak - sum(weight.nbytes for weight in self.first_weights)
+            row.peak_bytes = max(row.peak_bytes or 0, peak - sum(weight.nbytes for weight in self.first_weights))
         return row.losses
 
     @torch.no_grad()
@@ -180,10 +190,11 @@ def routes(decisions: list[attnhub.Decision]) -> list[str]:
     return sorted({f"{decision.forward} forward, {decision.backward} backward" for decision in decisions})
 
 
-def deterministic_runs(trainer: Trainer, batches: list[Batch], row: Row) -> bool:
+def deterministic_runs(trainer: Trainer, warm_up_batches: list[Batch], batches: list[Batch], row: Row) -> bool:
     trainer.switch_to("attnhub")
     torch.use_deterministic_algorithms(True)
     try:
+        trainer.run(warm_up_batches, Row(row.implementation))
         with attnhub.record() as decisions:
             first = trainer.run(batches, row)
         identical = trainer.run(batches, row) == first
@@ -198,8 +209,10 @@ def compare(shape: Shape, arguments: argparse.Namespace, device: torch.device) -
     tokens, vocabulary = (64, 128) if arguments.tiny else (arguments.tokens, arguments.vocabulary)
     config = transformers.AutoConfig.for_model(shape.model_type, vocab_size=vocabulary, **sizes)
     trainer, rng = Trainer(config, device), random.Random(0)
-    batches = [packed_batch(rng, tokens, vocabulary, arguments.offsets, device) for _ in range(2 + arguments.steps)]
-    warm_up_batches, batches = batches[:2], batches[2:]
+    warm_up_batches, *runs = (
+        [packed_batch(rng, tokens, vocabulary, arguments.offsets, device) for _ in range(steps)]
+        for steps in (2, *[arguments.steps] * arguments.runs)
+    )
 
     rows = [Row(name) for name in arguments.implementations or shape.implementations]
     for row in rows:
@@ -208,7 +221,9 @@ def compare(shape: Shape, arguments: argparse.Namespace, device: torch.device) -
         if row.failure:
             release_memory()
     working = [row for row in rows if not row.failure]
-    for turn in range(1 + arguments.runs if working else 0):
+    for turn, batches in enumerate(runs if working else []):
+        trainer.switch_to(PRIMER)
+        trainer.run(batches, Row(PRIMER))
         first = turn % len(working)
         for row in working[first:] + working[:first]:
             if not row.failure:
@@ -220,10 +235,10 @@ def compare(shape: Shape, arguments: argparse.Namespace, device: torch.device) -
     if any(row.implementation == "attnhub" for row in working):
         rows.append(Row("attnhub, deterministic"))
         with noting_failure(rows[-1]):
-            identical = deterministic_runs(trainer, batches, rows[-1])
+            identical = deterministic_runs(trainer, warm_up_batches, runs[-1], rows[-1])
     return {
         "config": sizes | {"vocab_size": vocabulary},
-        "tokens": [batch["input_ids"].numel() for batch in batches],
+        "tokens": [batch["input_ids"].numel() for batches in runs for batch in batches],
         "rows": [asdict(row) for row in rows],
         "deterministic_losses_identical": identical,
     }
@@ -232,18 +247,17 @@ def compare(shape: Shape, arguments: argparse.Namespace, device: torch.device) -
 def print_table(name: str, result: dict[str, Any]) -> None:
     tokens, rows = result["tokens"], [Row(**row) for row in result["rows"]]
     print(f"\n{name}: {result['config']['num_hidden_layers']} layers, {min(tokens)} to {max(tokens)} tokens a step")
-    print(f"{'':23}{'ms a step':>10}{'range':>16}{'first run':>11}{'peak MiB':>11}{'loss':>19}{'loss gap':>10}")
+    print(f"{'':23}{'ms a step':>10}{'range':>16}{'peak MiB':>11}{'loss':>19}{'loss gap':>10}")
     reference = next((row.losses for row in rows if not row.failure), [])
     for row in rows:
         if row.failure:
             print(f"{row.implementation:23}failed: {row.failure[:150]}")
             continue
-        first, *later = row.ms
-        spread = f"{min(later):.1f} - {max(later):.1f}"
+        spread = f"{min(row.ms):.1f} - {max(row.ms):.1f}"
         peak = "-" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:.1f}"
         course = f"{row.losses[0]:.4f} > {row.losses[-1]:.4f}"
         gap = max(abs(loss - other) for loss, other in zip(row.losses, reference, strict=True))
-        figures = f"{statistics.median(later):10.1f}{spread:>16}{first:11.1f}{peak:>11}{course:>19}{gap:10.4f}"
+        figures = f"{statistics.mean(row.ms):10.1f}{spread:>16}{peak:>11}{course:>19}{gap:10.4f}"
         print(f"{row.implementation:23}{figures}  {'; '.join(row.notes)}")
     print(end="", flush=True)
 
@@ -259,7 +273,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--implementations", nargs="+", help="values of attn_implementation")
     parser.add_argument("--steps", type=positive, default=5, help="in each run")
-    parser.add_argument("--runs", type=positive, default=3, help="after the first")
+    parser.add_argument("--runs", type=positive, default=4)
     parser.add_argument("--tokens", type=positive, default=6500)
     parser.add_argument("--vocabulary", type=positive, default=32000)
     parser.add_argument("--no-offsets", dest="offsets", action="store_false", help="pack by position_ids alone")
@@ -272,9 +286,10 @@ def main(argv: list[str] | None = None) -> None:
     if device.type == "cpu" and not arguments.tiny:
         parser.error("there is no GPU: pass --tiny")
     attnhub.register_transformers()
+    transformers.AttentionInterface.register(PRIMER, no_attention)
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print("Times are medians of runs. The loss gap is the largest at any step, against the first row.")
+    print("Times are means of runs. The loss gap is the largest at any step of the last run, against the first row.")
     report: dict[str, Any] = {"device": machine, "torch": torch.__version__, "transformers": transformers.__version__}
     report |= {"offsets_given": arguments.offsets, "models": {}}
     for name in arguments.models:

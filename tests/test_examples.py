@@ -49,7 +49,7 @@ def test_paged_decoding_prints_a_line_for_each_prompt(capsys):
 
 
 def benchmark_rows(benchmark, tmp_path, *arguments):
-    benchmark["main"](["--tiny", "--steps", "2", "--runs", "1", "--json", str(tmp_path / "out.json"), *arguments])
+    benchmark["main"](["--tiny", "--steps", "2", "--runs", "2", "--json", str(tmp_path / "out.json"), *arguments])
     models = json.loads((tmp_path / "out.json").read_text())["models"]
     return models, {(name, row["implementation"]): row for name, model in models.items() for row in model["rows"]}
 
@@ -67,7 +67,8 @@ def test_the_training_benchmark_compares_like_with_like(benchmark_script, tmp_pa
     assert failed - {("gemma-2-9b", "sdpa")} == {("gpt-oss", "sdpa")}
     for name, model in models.items():
         assert model["deterministic_losses_identical"] is True
-        assert len(set(model["tokens"])) == len(rows[name, "attnhub"]["ms"]) == 2
+        assert (len(model["tokens"]), len(rows[name, "attnhub"]["ms"])) == (4, 2)
+        assert model["tokens"][:2] != model["tokens"][2:]
         assert rows[name, "attnhub"]["losses"] == pytest.approx(rows[name, "eager"]["losses"], abs=0.01)
     # Newer releases of transformers refuse what older ones got wrong.
     assert ("gemma-2-9b", "sdpa") in failed or rows["gemma-2-9b", "sdpa"]["notes"] == ["drops the softcap"]
