@@ -110,10 +110,13 @@ def _apart(step: Step, calls: int, host_us: float) -> tuple[float, float]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     idle_gpu(round(_CYCLES_PER_US * min(300 + 1.5 * calls * host_us, 3000)))
     start.record()
-    began = time.perf_counter()
-    for _ in range(calls):
-        step()
-    host = time.perf_counter() - began
+    host = min(_host_seconds(step) for _ in range(calls))  # the first call after a wait finds the CPU's caches cold
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) * 1000 / calls, host * 1e6 / calls
+    return start.elapsed_time(end) * 1000 / calls, host * 1e6
+
+
+def _host_seconds(step: Step) -> float:
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
