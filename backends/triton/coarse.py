@@ -35,6 +35,7 @@ def split_lse(
             k = load_tile(K, keys, kv_head, k0, BK, q.shape[1])
             scores, _ = modify(tl.dot(q, k.T, input_precision=F.precision), F, head, q0, k0, rows, columns)
             scores = hide_keys(scores, F, reach, k0, float("-inf"))
+            # Not softmax_step, whose `top * factor` would round away the very bits that this pass is for.
             new_top = tl.maximum(top, tl.max(scores, 1))
             top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(scores - new_top[:, None]), 1)
         lse, log_sum = tl.where(is_coarse, top, lse), tl.where(is_coarse, tl.log2(tl.maximum(total, 1.0)), 0.0)

@@ -139,17 +139,16 @@ def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, 
     if problem.seq_q * group > 2 * tile.queries:
         tile = tiles.forward._replace(registers=None)
         programs = max(programs, problem.tokens_q * problem.heads // tile.queries)
-    elif not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 2 < programs / processors <= 6:
+        return tile, max(1, min(processors // programs, most_splits)), False
+    if not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 2 < programs / processors <= 6:
         # The sequences of a dense cache are mostly about as long. With half tiles all run at once, and end together.
         return tile._replace(keys=tile.keys // 2, warps=tile.warps // 2), 1, False
-    elif programs > processors:
+    if programs > processors:
         # A split costs a pipeline start and a merge. Taking the longest sequences first evens out the load without.
         return streaming, min(ceil_div(3 * processors, programs), most_splits), True
-    elif problem.batch > 1:  # few sequences of unequal lengths
+    if problem.batch > 1:  # few sequences of unequal lengths
         return tile, min(3 * processors // programs, most_splits), False
-    else:
-        tile = streaming
-    return tile, max(1, min(processors // programs, most_splits)), False
+    return streaming, min(processors // programs, most_splits), False
 
 
 def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Family, processors: int) -> Forward:
