@@ -1,5 +1,6 @@
 """The description of a call that routing sees: frozen, hashable and free of tensors."""
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -159,13 +160,8 @@ def cache_capacity(tensors: CacheTensors) -> int:
 
 def has_aligned_rows(x: Tensor) -> bool:
     """Whether the last axis is contiguous and every row starts on 16 bytes, as most kernels need."""
-    *outer, last = x.stride()
-    combined = 0
-    for stride in outer:
-        if not stride:
-            return False
-        combined |= stride
-    return last == 1 and not (combined * x.itemsize | x.data_ptr()) % 16
+    strides = x.stride()
+    return strides[-1] == 1 and 0 not in strides and not (math.gcd(*strides[:-1]) * x.itemsize | x.data_ptr()) % 16
 
 
 def _cache_layout(k: Tensor, v: Tensor) -> Literal["rows", "aligned", "any"]:

@@ -52,6 +52,12 @@ class Contest:
         found |= {name: [reason] for name, reason in registry().broken_plugins.items()}
         return {name: reasons for name, reasons in found.items() if reasons}
 
+    def _rejected_for(self, problem: Problem) -> dict[str, list[str]]:
+        """A Precedent passes this method on to calls of other lengths, whose reasons quote those."""
+        if problem == self.problem:
+            return self.rejected()
+        return Contest(problem, self.target, self.choice, self.failures, self.may_plan).decide().rejected
+
     def _best(self, entry: Entry, passes: tuple[Pass, ...]) -> str | None:
         """A backend that plans each shape waits its turn (see planning.py), unless only the fallback is behind it."""
         records, planner = registry().records, None
@@ -125,4 +131,4 @@ class Contest:
             is_slow_path and target.gpu.architecture != "cpu", self._promotion(forward, backward),
         )  # fmt: skip
         basis = "forced" if entry.forced else "measured" if self.ranking.costs else "default"
-        return Decision(forward, backward if problem.grad else None, basis, route, self.rejected)  # type: ignore[arg-type]
+        return Decision(forward, backward if problem.grad else None, basis, route, self._rejected_for)  # type: ignore[arg-type]

@@ -44,12 +44,12 @@ class Decision:
     backward: str | None
     basis: Basis
     _route: Route = field(repr=False, compare=False)
-    _find_rejected: Callable[[], dict[str, list[str]]] = field(repr=False, compare=False)
+    _find_rejected: Callable[[Problem], dict[str, list[str]]] = field(repr=False, compare=False)
 
     @cached_property
     def rejected(self) -> dict[str, list[str]]:
         """Why each backend that cannot serve the call cannot. Found on first use, since it imports them all."""
-        return self._find_rejected()
+        return self._find_rejected(self._route.problem)
 
     def __str__(self) -> str:
         passes = f"forward: {self.forward}" + (f", backward: {self.backward}" if self.backward else "")

@@ -6,13 +6,13 @@ comparisons of sizes that its decision rested on, and applies where each comes o
 
 from attnhub._problem import Problem
 from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
-from attnhub.routing.contest import Contest, Failures
+from attnhub.routing.contest import Contest
 from attnhub.routing.decision import Decision, Route
 
 
 class Precedent:
     def __init__(self, contest: Contest) -> None:
-        self.decision, self._failures = contest.decide(), contest.failures
+        self.decision = contest.decide()
         self._comparisons = [
             (SIZES[size], span, outcome)
             for size, span, outcome in dict.fromkeys(contest.demand.comparisons)
@@ -23,15 +23,12 @@ class Precedent:
         for size, span, outcome in self._comparisons:
             if (size(problem) in span) != outcome:
                 return None
-        return _moved(self.decision, problem, self._failures, may_plan=False)
+        return _moved(self.decision, problem)
 
 
-def _moved(decision: Decision, problem: Problem, failures: Failures, may_plan: bool) -> Decision:
+def _moved(decision: Decision, problem: Problem) -> Decision:
     _, target, choice, device, forward, backward, is_slow_path, promotion = decision._route
     if promotion:
-        promotion = promotion.for_another_shape(_moved(promotion.better, problem, failures, may_plan=True))
+        promotion = promotion.for_another_shape(_moved(promotion.better, problem))
     route = Route(problem, target, choice, device, forward, backward, is_slow_path, promotion)
-    return Decision(
-        decision.forward, decision.backward, decision.basis, route,
-        lambda: Contest(problem, target, choice, failures, may_plan).decide().rejected,
-    )  # fmt: skip
+    return Decision(decision.forward, decision.backward, decision.basis, route, decision._find_rejected)
