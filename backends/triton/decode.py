@@ -140,14 +140,18 @@ def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, 
         tile = tiles.forward._replace(registers=None)
         programs = max(programs, problem.tokens_q * problem.heads // tile.queries)
         return tile, max(1, min(processors // programs, most_splits)), False
-    if not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 2 < programs / processors <= 6:
+    if not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 3 < programs / processors <= 6:
         # The sequences of a dense cache are mostly about as long. With half tiles all run at once, and end together.
         return tile._replace(keys=tile.keys // 2, warps=tile.warps // 2), 1, False
     if programs > processors:
         # A split costs a pipeline start and a merge. Taking the longest sequences first evens out the load without.
-        return streaming, min(ceil_div(3 * processors, programs), most_splits), True
+        splits = ceil_div(3 * processors, programs)
+        if not problem.page_size and problem.dim >= 128:  # where a split's start costs least beside its loads
+            splits = max(splits, 8 * processors // programs)
+        return streaming, min(splits, most_splits), True
     if problem.batch > 1:  # few sequences of unequal lengths
-        return tile, min(3 * processors // programs, most_splits), False
+        splits = (9 * processors // 2 if problem.page_size else 3 * processors) // programs
+        return streaming, min(splits, max(16, 2 * processors // programs), most_splits), False
     return streaming, min(processors // programs, most_splits), False
 
 
