@@ -42,9 +42,17 @@ def test_only_short_calls_of_known_lengths_deal_their_tiles():
     def is_dealt(**fields):
         return order_for(problem(**fields), shape_for(problem(**fields), PROCESSORS), PROCESSORS)[0]
 
-    assert is_dealt(seq=256) and is_dealt(seq=256, causal=True)
+    assert is_dealt(seq=256) and is_dealt(seq=128, causal=True)
     assert not (is_dealt(seq=8192) or is_dealt(seq=1024, causal=True) or is_dealt(seq=256, key_range=True))
     assert not is_dealt(batch=1, lengths=(256, 100))
+
+
+def test_a_chunk_of_queries_interleaves_no_more_keys_than_a_whole_sequence():
+    def interleaved_heads(**fields):
+        call = problem(dim=128, causal=True, **fields)
+        return order_for(call, shape_for(call, PROCESSORS), PROCESSORS)[1] / (call.seq_q / 128)
+
+    assert interleaved_heads(seq=512, seq_k=4096) == pytest.approx(interleaved_heads(seq=4096), rel=0.02)
 
 
 def test_the_long_cases_run_every_tile_and_order():

@@ -13,7 +13,7 @@ _TILE_OVERHEAD = {2: 64, 3: 80}  # by consumers: starting and ending a tile take
 
 # Dealt tiles wait for their own program, which a kernel on another stream may hold up. So only short calls deal.
 _MOST_DEALT_BLOCKS = 256  # of keys, for each program
-_MOST_DEALT_ROUNDS = 8  # with a band, where all heads are interleaved and share the L2 cache
+_MOST_DEALT_BYTES = 24 * 2**20  # of keys and values under a band, where all heads share the L2 cache
 
 
 class Shape(NamedTuple):
@@ -74,6 +74,7 @@ def order_for(problem: Problem, shape: Shape, processors: int) -> tuple[bool, in
     may_deal = is_short and problem.call == "dense" and not problem.key_range
     if problem.right is None:
         return may_deal and problem.left is None, 1
-    if may_deal and tiles <= _MOST_DEALT_ROUNDS * processors:
+    if may_deal and 2 * problem.tokens_k * problem.kv_heads * (problem.dim + problem.dim_v) <= _MOST_DEALT_BYTES:
         return True, tiles
-    return False, 3 * processors
+    # With few queries, fewer tiles hold as many keys in L2. They also differ less in length.
+    return False, ceil_div(3 * processors * min(problem.seq_q, problem.seq_k), problem.seq_k)
