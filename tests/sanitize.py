@@ -13,16 +13,17 @@ import attnhub
 from attnhub._inspection import function_for
 from attnhub.conformance.case import Inputs
 from attnhub.conformance.suite import CASES
+from tests.test_long_sequences import LONG_CASES
 
 NAMES = (
     "more-queries", "everything", "every-banded-feature", "value-dim", "packed-uneven-causal", "packed-deterministic",
-    "dim-72", "pages-of-24", "pages-alone", "decode-long-sinks", "cache-everything",
+    "images-80", "pages-of-24", "pages-alone", "decode-long-sinks", "cache-everything",
 )  # fmt: skip
 
 
 def main(backend, *names):
     for name in names or NAMES:
-        inputs = Inputs(CASES[name], torch.device("cuda"))
+        inputs = Inputs((LONG_CASES | CASES)[name], torch.device("cuda"))
         keywords = inputs.keywords | {"backend": backend, "return_lse": False}
         for x in inputs.q, keywords.get("bias"), keywords.get("sinks"):
             if x is not None:

@@ -187,23 +187,32 @@ def test_10000_calls_of_changing_shapes_leave_memory_flat(backend):
     assert later_host - host < 16
 
 
-@pytest.mark.usefixtures("backward_on_this_thread")
-@pytest.mark.parametrize("backend", ["auto", *backends_with("causal", backward=True)])
-def test_ten_times_the_length_takes_about_ten_times_the_memory(backend):
-    def peak(seq, backend):
-        gc.collect()
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        q, k, v = qkv(1, seq, 8, 128, grad=True, **HALF)
-        train_step(q, k, v, torch.ones_like(q), causal=True, backend=backend)
-        return torch.cuda.max_memory_allocated() - before
+def peak_bytes(seq, heads, backend):
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    q, k, v = qkv(1, seq, heads, 128, grad=True, **HALF)
+    train_step(q, k, v, torch.ones_like(q), causal=True, backend=backend)
+    return torch.cuda.max_memory_allocated() - before
 
-    with attnhub.record() as decisions:
-        long = peak(40960, backend)
-    # Under auto a short call may take another backend, whose workspace says nothing about this one's growth.
-    short = peak(4096, only(decisions[0].backward))
+
+@pytest.mark.usefixtures("backward_on_this_thread")
+@pytest.mark.parametrize(
+    ("backend", "heads"), [("auto", 32), *((name, 8) for name in backends_with("causal", backward=True))]
+)
+def test_ten_times_the_length_takes_about_ten_times_the_memory(backend, heads):
+    short, long = (peak_bytes(seq, heads, backend) for seq in (4096, 40960))
     print(f"{backend}: {short >> 20} MiB, then {long >> 20} MiB")
     assert long / short < 11
+
+
+@pytest.mark.usefixtures("backward_on_this_thread")
+def test_a_change_of_route_adds_only_the_new_backends_workspace():
+    """The host bounds the short call, which may then take a backward pass that needs no float32 copy of dQ."""
+    with attnhub.record() as decisions:
+        short, long = (peak_bytes(seq, 8, "auto") for seq in (4096, 40960))
+    print(f"{decisions[0].backward}: {short >> 20} MiB, then {decisions[1].backward}: {long >> 20} MiB")
+    assert long / peak_bytes(4096, 8, only(decisions[1].backward)) < 11
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
