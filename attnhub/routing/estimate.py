@@ -1,7 +1,8 @@
 """A call's time on each backend, from the measured calls most like it.
 
-What carries over from one call to another is a backend's time relative to a rough model of the work. Those ratios are
-averaged over all measured calls, with weights that fall steeply with distance.
+What carries over from one call to another is a backend's time relative to a rough model of the work. The logs of those
+ratios are interpolated by a Gaussian process. Unlike an average of neighbours, it follows trends and adds up the
+effects of features that were measured apart.
 """
 
 import math
@@ -10,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub._problem import Problem
+from attnhub._problem import Problem, coarsened
 from attnhub.bench.conversion import problem_of
 from attnhub.registry.vocabulary import Pass
 from attnhub.routing.stored import RouteTable
+
+_NEIGHBOURS = 64  # the measured calls in one fit, which keeps its cost apart from the table's size
+_NOISE = 1e-4
 
 
 class Estimate(NamedTuple):
@@ -52,26 +56,56 @@ def work_us(p: Problem) -> float:
     return 5 + flops / 650e6 + 2 * elements / 3e6
 
 
+def _covariance(distances: np.ndarray) -> np.ndarray:
+    """A constant, a smooth trend, and a little that is each call's own, so that a measured call keeps its times."""
+    return 10 + (1 + distances / 6) * np.exp(-distances / 6) + 0.003 * np.exp(-2 * distances)
+
+
+class _Fit(NamedTuple):
+    """For each column: the mean logs of its device and host times, and what each measured call adds to them."""
+
+    means: np.ndarray  # (columns, 2)
+    points: np.ndarray  # those with any weight
+    weights: np.ndarray  # (columns, 2, points)
+
+
 class Estimator:
     def __init__(self, table: RouteTable, reach: float) -> None:
         problems = [problem_of(point.call) for point in table.points]
-        self._reach, self._coordinates = reach, np.array([coordinates(problem) for problem in problems])
+        self._reach, self._coordinates = reach, np.array([coordinates(coarsened(problem)) for problem in problems])
         self._columns = sorted(
             {(name, pass_) for point in table.points for name, own in point.times.items() for pass_ in own}
         )
-        self._measured = np.zeros((len(self._columns), len(problems)))
-        self._logs = np.zeros((2, len(self._columns), len(problems)))
+        self._logs = np.full((len(self._columns), len(problems), 2), np.nan)
         for at, (point, problem) in enumerate(zip(table.points, problems, strict=True)):
             for column, (name, pass_) in enumerate(self._columns):
                 if times := point.times.get(name, {}).get(pass_):
-                    self._measured[column, at] = 1
-                    self._logs[:, column, at] = math.log(times[0] / work_us(problem)), math.log(times[1])
+                    self._logs[column, at] = math.log(times[0] / work_us(problem)), math.log(times[1])
+        self._fits: dict[int, _Fit] = {}
 
     def estimate(self, problem: Problem) -> dict[tuple[str, Pass], Estimate] | None:
         """By (backend, pass), for all that the table knows, eligible or not. None if no measured call is near."""
-        squares = np.square(self._coordinates - coordinates(problem)).sum(1)
-        if squares.min() > self._reach:
+        squares = np.square(self._coordinates - coordinates(coarsened(problem))).sum(1)
+        nearest = int(squares.argmin())
+        if squares[nearest] > self._reach:
             return None
-        weights = (squares + 0.05) ** -3
-        device, host = np.exp(self._logs @ weights / (self._measured @ weights))
+        if nearest not in self._fits:
+            self._fits[nearest] = self._fit_round(nearest)
+        means, points, weights = self._fits[nearest]
+        device, host = np.exp(means + weights @ _covariance(np.sqrt(squares[points]))).T
         return dict(zip(self._columns, map(Estimate, (device * work_us(problem)).tolist(), host.tolist()), strict=True))
+
+    def _fit_round(self, centre: int) -> _Fit:
+        by_distance = np.square(self._coordinates - self._coordinates[centre]).sum(1).argsort(kind="stable")
+        neighbours = [by_distance[~np.isnan(logs[by_distance, 0])][:_NEIGHBOURS] for logs in self._logs]
+        points = np.unique(np.concatenate(neighbours))
+        places = self._coordinates[points]
+        lengths = np.square(places).sum(1)
+        distances = np.sqrt(np.maximum(lengths[:, None] + lengths - 2 * places @ places.T, 0))
+        covariance = _covariance(distances) + _NOISE * np.eye(len(points))
+        fit = _Fit(np.zeros((len(neighbours), 2)), points, np.zeros((len(neighbours), 2, len(points))))
+        for column, own in enumerate(neighbours):
+            logs, at = self._logs[column, own], np.searchsorted(points, own)
+            fit.means[column] = logs.mean(0)
+            fit.weights[column][:, at] = np.linalg.solve(covariance[np.ix_(at, at)], logs - fit.means[column]).T
+        return fit
