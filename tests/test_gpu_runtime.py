@@ -181,6 +181,23 @@ def test_a_replay_does_not_assume_that_operands_are_still_one_tensor(backend):
     torch.testing.assert_close(attnhub.attention(q, k, v, backend=backend).double(), expected, atol=0.01, rtol=0.01)
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_compiles_a_training_step_for_changing_lengths(mode):
+    def layer(q, k, v):
+        return attnhub.attention(q * 2, k, v, causal=True) * 2
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, mode=mode)
+    for seq in 300, 2500, 300, 2500, 300, 2500:  # a CUDA graph is recorded at the second call, and replayed after
+        torch.compiler.cudagraph_mark_step_begin()
+        operands = qkv(3, seq, 16, 128, kv_heads=4, grad=True, **HALF)
+        d_out, results = torch.randn_like(operands[0]), []
+        for function in compiled, layer:
+            out = function(*operands)
+            results.append([x.float() for x in (out.detach(), *torch.autograd.grad(out, operands, d_out))])
+        for got, wanted in zip(*results, strict=True):
+            assert (got - wanted).norm() / wanted.norm() < torch.finfo(torch.bfloat16).eps
+
+
 @pytest.fixture
 def builds(monkeypatch):
     """The name of each kernel that Triton has to build or load."""
