@@ -9,7 +9,6 @@ from ..triton.launch import ceil_div, padded
 
 # A band wastes more of a taller tile, which then pays only where rows and bands are this long.
 _LONG_BAND = 2304
-_TILE_OVERHEAD = {2: 64, 3: 80}  # by consumers: starting and ending a tile takes about as long as this many keys
 
 # Dealt tiles wait for their own program, which a kernel on another stream may hold up. So only short calls deal.
 _MOST_DEALT_BLOCKS = 256  # of keys, for each program
@@ -29,20 +28,24 @@ class Shape(NamedTuple):
         return 64 * self.consumers
 
 
-@functools.cache
-def shapes_for(dim: int, dim_v: int) -> dict[Shape, float]:
-    """Each shape that fits, with its time for a score relative to the first's, fitted to an H100's timings.
+class Pace(NamedTuple):
+    """The time of a row, in units of a key with two consumers. Fitted to an H100's timings."""
 
-    A narrow head is bound by its softmax, which a third consumer hides.
-    """
+    per_key: float
+    per_tile: float
+
+
+@functools.cache
+def shapes_for(dim: int, dim_v: int) -> dict[Shape, Pace]:
+    """The shapes that fit, the usual one first. A third consumer hides the softmax, which bounds a narrow head."""
     value_width = max(64, padded(dim_v))
     chunks, width = (3, 32) if 64 < dim <= 96 else (3, 64) if 128 < dim <= 192 else (1, max(64, padded(dim)))
     widest, staging_width = max(chunks * width, value_width), 64 if chunks * width == 192 else min(value_width, 128)
-    tiles = {(2, 64 if widest == 256 else 128): 1.0}
+    tiles = {(2, 64 if widest == 256 else 128): Pace(1.0, 64)}
     if widest == 64:
-        tiles |= {(3, 128): 0.84, (3, 64): 0.88}
+        tiles |= {(3, 128): Pace(0.83, 96), (3, 64): Pace(0.88, 80)}
     elif widest <= 128:
-        tiles[3, 64] = 0.92 if dim <= 96 else 0.98
+        tiles[3, 64] = Pace(0.91 if dim <= 96 else 0.96, 80)
     return {Shape(*tile, chunks, width, value_width, staging_width): pace for tile, pace in tiles.items()}
 
 
@@ -56,7 +59,7 @@ def shape_for(problem: Problem, processors: int) -> Shape:
     return taller[0] if is_narrow and min(problem.seq_q, reach) >= _LONG_BAND else usual
 
 
-def _cost(problem: Problem, shape: Shape, pace: float, processors: int) -> float:
+def _cost(problem: Problem, shape: Shape, pace: Pace, processors: int) -> float:
     """The work of the busiest program, with its padding, which for 257 tokens can be more than half."""
     if problem.call == "dense":
         blocks = problem.batch * ceil_div(problem.seq_q, shape.rows)
@@ -64,7 +67,7 @@ def _cost(problem: Problem, shape: Shape, pace: float, processors: int) -> float
     else:  # the lengths are on the GPU, and a sequence's last block is half empty on average
         blocks = problem.tokens_q // shape.rows + ceil_div(problem.batch, 2)
         keys = problem.tokens_k // problem.batch + shape.keys // 2
-    return ceil_div(blocks * problem.heads, processors) * shape.rows * (pace * keys + _TILE_OVERHEAD[shape.consumers])
+    return ceil_div(blocks * problem.heads, processors) * shape.rows * (pace.per_key * keys + pace.per_tile)
 
 
 def order_for(problem: Problem, shape: Shape, processors: int) -> tuple[bool, int]:
