@@ -16,7 +16,7 @@ from attnhub.bench.conversion import problem_of
 from attnhub.registry.vocabulary import Pass
 from attnhub.routing.stored import RouteTable
 
-_NEIGHBOURS = 64  # the measured calls in one fit, which keeps its cost apart from the table's size
+_NEIGHBOURS = 128  # the measured calls in one fit, which keeps its cost apart from the table's size
 _NOISE = 1e-4
 
 

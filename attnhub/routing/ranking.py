@@ -12,7 +12,7 @@ from attnhub.registry.vocabulary import Pass
 from attnhub.routing.estimate import Estimate, Estimator
 from attnhub.routing.tables import estimators_for
 
-_AUTOGRAD_US = 60.0  # host time that a training step spends outside the two passes
+_AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
 
 
