@@ -177,6 +177,17 @@ def test_a_bad_table_gives_one_warning_and_the_shipped_routes(routes, spoil, wor
     assert len(caught) == 1 and str(routes) in str(caught[0].message)
 
 
+def test_effects_that_were_measured_apart_add_up():
+    def measured(time, **features):
+        call = Workload(batch=2, seq=256, heads=(4, 4), dim=32, **features)
+        return stored.Point(call=call, times={"left": {"forward": (time, 1)}})
+
+    points = [measured(100), measured(200, alibi=True), measured(200, softcap=5.0)]
+    table = stored.RouteTable(gpu=resolve(CPU).gpu, versions={}, points=points)
+    both = problem_of(measured(1, alibi=True, softcap=5.0).call)
+    assert 300 < Estimator(table, reach=1e9).estimate(both)["left", "forward"].device_us <= 400
+
+
 def test_readers_never_see_half_a_table(routes):
     points = [point(seq, left=(1, 1)) for seq in range(1, 300)]
     write(routes, *points)
@@ -226,6 +237,13 @@ class TestShippedTable:
         unseen = load_suite(ROOT / "benchmarks" / "unseen-shapes.toml", CPU, [])
         assert len(unseen) == 20 and not seen & set(unseen.values())
 
+    def test_a_measured_call_keeps_its_times(self, table):
+        estimator = Estimator(table, reach=1e9)
+        for point in table.points[::7]:
+            estimates = estimator.estimate(problem_of(point.call))
+            for name, own in point.times.items():
+                assert estimates[name, "forward"].device_us == pytest.approx(own["forward"][0], rel=0.02)
+
     def test_a_call_left_out_of_it_is_still_routed_well(self, table):
         ratios = []
         for at, left_out in enumerate(table.points):
@@ -235,7 +253,7 @@ class TestShippedTable:
                 times = {name: own[pass_][0] for name, own in left_out.times.items() if pass_ in own}
                 if times:
                     ratios.append(min(times.values()) / times[min(times, key=lambda name: estimates[name, pass_])])
-        assert sum(ratios) / len(ratios) > 0.97
+        assert sum(ratios) / len(ratios) > 0.985
 
 
 def test_import_adds_under_a_quarter_of_a_second():
