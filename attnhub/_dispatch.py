@@ -1,5 +1,6 @@
 """Running a checked call: select, launch on the right device, and move on from a kernel that fails."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -83,10 +84,8 @@ def _canonical(x: Tensor) -> Tensor:
     return x.detach() if is_view(x) else x
 
 
+@functools.lru_cache(256)
 def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
-    if len(shape) == 4 and 0 not in shape:  # the commonest, in a third of the time
-        _, seq, heads, dim = shape
-        return seq * heads * dim, heads * dim, dim, 1
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
