@@ -68,7 +68,7 @@ def test_the_training_benchmark_compares_like_with_like(benchmark_script, tmp_pa
     for name, model in models.items():
         assert model["deterministic_losses_identical"] is True
         assert (len(model["tokens"]), len(rows[name, "attnhub"]["ms"])) == (4, 2)
-        assert model["tokens"][:2] != model["tokens"][2:]
+        assert model["tokens"][0] != model["tokens"][1] and model["tokens"][:2] != model["tokens"][2:]
         assert rows[name, "attnhub"]["losses"] == pytest.approx(rows[name, "eager"]["losses"], abs=0.01)
     # Newer releases of transformers refuse what older ones got wrong.
     assert ("gemma-2-9b", "sdpa") in failed or rows["gemma-2-9b", "sdpa"]["notes"] == ["drops the softcap"]

@@ -255,5 +255,5 @@ def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatc
     bias = "hqk" if "dense_scores" in row.when else None
     check_case(Case(queries=(210,), keys=(300,), heads=4, kv_heads=2, bias=bias, **sizes), backend, DEVICE)
     paged = replace(CASES["pages-of-24"], append=False, rotary=None, **sizes)
-    for keys in paged.keys, (700,):  # one sequence alone takes the paged tile
-        check_case(replace(paged, queries=(1,) * len(keys), keys=keys), backend, DEVICE)
+    for keys, page_size in (paged.keys, 24), ((700,), 24), (paged.keys, None):  # pages have a tile of their own
+        check_case(replace(paged, queries=(1,) * len(keys), keys=keys, page_size=page_size), backend, DEVICE)

@@ -198,7 +198,7 @@ def peak_bytes(seq, heads, backend):
 
 @pytest.mark.usefixtures("backward_on_this_thread")
 @pytest.mark.parametrize(
-    ("backend", "heads"), [("auto", 32), *((name, 8) for name in backends_with("causal", backward=True))]
+    ("backend", "heads"), [("auto", 32), *((name, 8) for name in ("auto", *backends_with("causal", backward=True)))]
 )
 def test_ten_times_the_length_takes_about_ten_times_the_memory(backend, heads):
     short, long = (peak_bytes(seq, heads, backend) for seq in (4096, 40960))
