@@ -34,7 +34,7 @@ def problem(**fields):
         ({"seq": 257, "dim": 256}, 128, 64),
     ],
 )
-def test_the_tile_that_was_fastest_on_an_h100(fields, rows, keys):
+def test_the_forward_tile_fits_the_lengths(fields, rows, keys):
     shape = shape_for(problem(**fields), PROCESSORS)
     assert (shape.rows, shape.keys) == (rows, keys)
 

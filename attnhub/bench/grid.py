@@ -57,9 +57,9 @@ def default_grid() -> list[Workload]:
     for dim, (batch, cache), page in itertools.product(
         (64, 128, 256), ((1, 16384), (8, 2048), (96, 2048)), (None, 256)
     ):
-        grid.append(Workload(batch=batch, cache=cache, heads=(32, 8), dim=dim, page=page, ragged=bool(page)))
+        grid.append(Workload(batch=batch, cache=cache, heads=_GROUPED, dim=dim, page=page, ragged=bool(page)))
     for dim, batch in itertools.product((64, 128), (20, 56, 160)):
-        grid.append(Workload(batch=batch, cache=3072, heads=(32, 8), dim=dim, page=64, ragged=True))
+        grid.append(Workload(batch=batch, cache=3072, heads=_GROUPED, dim=dim, page=64, ragged=True))
     for dim, seq, page in itertools.product((64, 128), (8, 64, 1024), (None, 16)):
-        grid.append(Workload(batch=4, seq=seq, cache=4096, heads=(32, 8), dim=dim, page=page))
+        grid.append(Workload(batch=4, seq=seq, cache=4096, heads=_GROUPED, dim=dim, page=page))
     return grid
