@@ -1,4 +1,7 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +26,16 @@ def stage(tmp_path):
 
     with staged(tmp_path) as stage:
         yield stage
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Calls a function in a process without TRITON_INTERPRET."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ):
+            os.environ.pop("TRITON_INTERPRET", None)
+            pool.submit(int).result()  # the process starts here
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
 @pytest.fixture(autouse=True)

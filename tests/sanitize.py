@@ -35,6 +35,8 @@ def main(backend, *names):
             continue
         if out.requires_grad:
             out.backward(out.detach())
+            with torch.no_grad():  # no LSE is needed, and none may be allocated
+                function_for(keywords)(inputs.q, inputs.k, inputs.v, **keywords)
         torch.cuda.synchronize()
         print(backend, name, "ran", flush=True)
 

@@ -3,11 +3,7 @@
 A kernel that needs too much shared memory still compiles, and fails only at its launch.
 """
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -32,16 +28,6 @@ TIGHTEST = {"hopper": ["sm_90"], "nvidia": ["sm_86"], "cdna": ["gfx942"], "small
 BARE, STEP = VARIANTS["bare"]
 FEATURED, PAGED_STEP = VARIANTS["featured"]
 WITH_PRODUCTS = {"forward_kernel", "dq_kernel", "dkv_kernel", "decode_kernel"}
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    """Calls a function in a process without TRITON_INTERPRET."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ):
-            os.environ.pop("TRITON_INTERPRET", None)
-            pool.submit(int).result()  # the process starts here
-        yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
 def assert_fit(kernels, architecture):
@@ -84,6 +70,8 @@ def heaviest_cases(family, row):
     dense = [FEATURED, without_scores, replace(without_scores, dropout_p=0.0), replace(BARE, queries=(256,))]
     # Paging doubles a step's stages, and halves a prefill chunk's, which takes the forward tile.
     cache = [PAGED_STEP, replace(STEP, queries=(200,))]
+    if row.paged_few:
+        cache.append(replace(PAGED_STEP, queries=(1, 1), keys=(1024, 1024)))
     dims = [dim for dim in (64, 128, 256, 512) if dim <= row.dim]
     for dtype in torch.bfloat16, torch.float32:
         for dim in reversed(dims):
@@ -129,7 +117,7 @@ def test_stopping_the_compiler_early_reports_what_a_whole_build_uses(compiler, a
     assert early[0][1] > 0
 
 
-@pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.parametrize("batch", [1, 256])
 def test_shared_memory_alone_keeps_paged_decoding_to_two_programs_an_sm(compiler, batch):
     """Registers cannot be relied on for that: torch.compile swaps in another ptxas, which uses fewer."""
     case = replace(STEP, queries=(1,) * batch, keys=(1024,) * batch, dim=128, page_size=16)

@@ -1,10 +1,12 @@
 """What only a GPU shows: CUDA graphs, streams, waits for the host, recompiles, and other GPUs' tiles."""
 
+import itertools
 import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -179,6 +181,27 @@ def test_a_replay_does_not_assume_that_operands_are_still_one_tensor(backend):
         attnhub.attention(q, q, q, backend=backend)
     expected = reference(q.double(), k.double(), v.double())[0]
     torch.testing.assert_close(attnhub.attention(q, k, v, backend=backend).double(), expected, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("backend", OURS)
+@pytest.mark.parametrize("name", ["gqa", "sinks", "packed-uneven-causal", "value-dim"])
+def test_the_output_is_the_same_without_the_lse(name, backend):
+    inputs = Inputs(CASES[name], DEVICE)
+    attend = partial(function_for(inputs.keywords), inputs.q, inputs.k, inputs.v, **inputs.keywords, backend=backend)
+    with torch.no_grad():
+        assert torch.equal(attend(return_lse=False), attend(return_lse=True)[0])
+
+
+@pytest.mark.parametrize("backend", ["auto", *OURS])
+@pytest.mark.parametrize("dim", [24, 128])
+def test_near_lengths_share_no_stride_or_alignment(dim, backend):
+    """A kernel built for one call is launched for the next, and Triton specialises on both."""
+    memory = torch.randn(3, 2 * 3 * 290 * dim + 8, **HALF)
+    for seq, offset in itertools.product((272, 273, 274, 288, 287), (0, 8, 1)):
+        q, k, v = memory[:, offset : offset + 2 * 3 * seq * dim].view(3, 2, 3, seq, dim)
+        out = attnhub.attention(q, k, v, causal=True, layout="bhsd", backend=backend).transpose(1, 2)
+        expected = reference(*(x.transpose(1, 2).double() for x in (q, k, v)), causal=True)[0]
+        torch.testing.assert_close(out.double(), expected, atol=0.02, rtol=0.01)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])

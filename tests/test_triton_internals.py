@@ -126,11 +126,10 @@ def test_the_names_that_are_released_at_exit_are_where_we_look():
 
 
 def test_a_descriptors_constructor_does_nothing_but_check():
-    """Ours skips __post_init__, which is safe only while that sets no attribute."""
+    """Ours skips it, which is safe only while every other attribute has a default on the class."""
     from triton.experimental.gluon.language import NVMMASharedLayout
 
     arguments = torch.zeros(64, 64, dtype=torch.float16), [64, 64], [64, 1], [64, 64], NVMMASharedLayout(128, 16)
     assert "__post_init__" in vars(compat.TensorDescriptor)
-    ours, theirs = vars(compat.Descriptor(*arguments)), vars(compat.TensorDescriptor(*arguments))
-    assert ours.keys() == theirs.keys()
-    assert all(ours[name] is theirs[name] for name in ours)
+    ours, theirs = compat.Descriptor(*arguments), vars(compat.TensorDescriptor(*arguments))
+    assert all(getattr(ours, name) is value for name, value in theirs.items())

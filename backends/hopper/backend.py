@@ -11,7 +11,7 @@ from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 from ..support.layout import aligned, with_aligned_operands
 from ..support.packing import clear_gradient_tails, clear_result_tails
 from ..triton.launch import INTERPRETED
-from ..triton.replay import replay_backward, replay_forward
+from ..triton.replay import replay_backward
 from . import wide_backward
 from .backward import backward
 from .compat import TESTED
@@ -30,8 +30,7 @@ class Hopper(Backend):
         return Found(triton.__version__)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        result = replay_forward(forward, problem, tensors, self.processors)
-        return clear_result_tails(result, tensors.cu_seqlens_q)
+        return clear_result_tails(forward(problem, tensors, self.processors), tensors.cu_seqlens_q)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None

@@ -407,7 +407,7 @@ def backward(
         Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
         heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(problem.seq_k, keys),
         1 if problem.right is None else processors, *features,
-        variant=(q.device, problem.dtype, width, unused(features), problem.deterministic),
+        variant=(problem.dtype, width, unused(features), problem.deterministic),
     )  # fmt: skip
     if heads > problem.kv_heads:
         dk, dv = (sum_copies(x, problem.kv_heads) for x in (dk, dv))

@@ -48,8 +48,9 @@ def view_as_block(buffer: Any, desc: Any, _semantic: Any = None) -> Any:
 class Descriptor(TensorDescriptor):
     """Skips the base class's checks, which take longer than a short kernel. The layout gate has made them."""
 
-    def __post_init__(self) -> None:
-        pass
+    def __init__(self, base: Any, shape: Any, strides: Any, block_shape: list[int], layout: Any) -> None:
+        self.base, self.shape, self.strides = base, shape, strides
+        self.block_shape, self.layout = block_shape, layout
 
 
 @atexit.register

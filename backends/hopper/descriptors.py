@@ -37,11 +37,11 @@ class PackedPlace(NamedTuple):
 
 
 def describe(x: Tensor, rows: int, columns: int) -> Descriptor:
-    block, layout = [1, 1, rows, columns], _NARROW_LAYOUT if columns == 32 else _WIDE_LAYOUT
-    if x.ndim == 4:
-        (batch, seq, heads, dim), (per_batch, per_row, per_head, _) = x.shape, x.stride()
+    block, layout, strides = [1, 1, rows, columns], _NARROW_LAYOUT if columns == 32 else _WIDE_LAYOUT, x.stride()
+    if len(strides) == 4:
+        (batch, seq, heads, dim), (per_batch, per_row, per_head, _) = x.shape, strides
         return Descriptor(x, [batch, heads, seq, dim], [per_batch, per_head, per_row, 1], block, layout)
-    (_, heads, dim), (per_row, per_head, _) = x.shape, x.stride()
+    (_, heads, dim), (per_row, per_head, _) = x.shape, strides
     # The first axis only needs to be longer than WINDOW. By how much tells `coordinates` the stride of a head.
     shape = [WINDOW.value + 1 + (per_head // STEP.value if heads > 1 else 0), 2**31 - 1, WINDOW.value, dim]
     return Descriptor(x, shape, [2**34 - per_row, STEP.value, per_row, 1], block, layout)

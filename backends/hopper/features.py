@@ -41,7 +41,7 @@ def features_of(problem: Problem, tensors: Tensors) -> Features:
 
 
 def unused(features: Features) -> tuple[bool, ...]:
-    return tuple(value is None for value in features)
+    return tuple([value is None for value in features])
 
 
 @gluon.jit

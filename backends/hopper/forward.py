@@ -5,6 +5,7 @@ Key blocks are visited from last to first, so those on the causal edge come firs
 
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
@@ -13,8 +14,7 @@ from attnhub.plugin import Forward, Problem, Tensors
 
 from ..support.layout import aligned
 from ..triton.band import live_keys
-from ..triton.forward import new_results
-from ..triton.launch import ceil_div, launch
+from ..triton.launch import NullPointer, ceil_div, launch
 from ..triton.softmax import LOWEST, softmax_end
 from .descriptors import describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
@@ -36,6 +36,8 @@ from .rings import acquire, fill, first_step, new_blocks, new_ring, peek, releas
 from .schedule import Schedule, count_tiles, deal_or_draw_tile, locate_tile, new_mailbox, plan_tiles, receive_tile
 from .shapes import order_for, shape_for
 from .softmax import LARGEST_SUM, origin_at, partial_sums, raise_origin, scale_rows, weights_of
+
+_NO_LSE = NullPointer(torch.float32), 0  # a stride of 0 skips the store
 
 
 class Rings(NamedTuple):
@@ -210,7 +212,7 @@ def _consumer(
         else:
             lse_start = work.head.to(gl.int64) * lse_stride + (work.queries.end - work.queries.length)
         rows = row + gl.arange(0, 64, top.type.layout)
-        gl.store(Lse + lse_start + rows, lse, mask=rows < work.queries.length)
+        gl.store(Lse + lse_start + rows, lse, mask=rows < gl.minimum(work.queries.length, lse_stride))
         turn += 1
         tile = receive_tile(rings.mailbox, turn)
         out = scale_rows(warpgroup_mma_wait(0, deps=[out]), factor)
@@ -257,16 +259,19 @@ def forward_kernel(
 
 
 def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
-    q, k, v = map(aligned, tensors[:3])
-    shape, features, (out, lse) = shape_for(problem, processors), features_of(problem, tensors), new_results(problem, q)
+    q, k, v = aligned(tensors.q), aligned(tensors.k), aligned(tensors.v)
+    shape, features, heads = shape_for(problem, processors), features_of(problem, tensors), problem.heads
+    batch, rows = ((problem.batch,), problem.seq_q) if problem.call == "dense" else ((), problem.tokens_q)
+    out = q.new_empty(*batch, rows, heads, problem.dim_v)
+    lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if problem.needs_lse else None
     is_dealt, mixed_tiles = order_for(problem, shape, processors)
     plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, shape.rows, is_dealt)
     launch(
-        forward_kernel, (min(processors, blocks * problem.heads),),
+        forward_kernel, (min(processors, blocks * heads),),
         describe(q, 64, shape.chunk_width), describe(k, shape.keys, shape.chunk_width),
-        describe(v, shape.keys, shape.value_width),
-        describe(out, 64, shape.staging_width), lse, lse.shape[-1], tensors.sinks, plan, problem.batch,
-        problem.heads, ceil_div(problem.seq_q, shape.rows), mixed_tiles, is_dealt, *features, shape.consumers,
-        shape.chunks, variant=(q.device, problem.dtype, shape, unused(features), problem.sinks),
+        describe(v, shape.keys, shape.value_width), describe(out, 64, shape.staging_width),
+        *(_NO_LSE if lse is None else (lse, rows)), tensors.sinks, plan, problem.batch, heads,
+        ceil_div(problem.seq_q, shape.rows), mixed_tiles, is_dealt, *features, shape.consumers, shape.chunks,
+        variant=(problem.dtype, shape, unused(features), problem.sinks),
     )  # fmt: skip
     return Forward(out, lse)

@@ -13,10 +13,11 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..triton.launch import allocate, ceil_div, launch
+from ..triton.launch import NullPointer, allocate, ceil_div, launch
 from .rings import Ring, publish, release, ring_of, wait_until_free, wait_until_full
 
 _PLAN_BLOCK = 1024
+_NO_PLAN = NullPointer(torch.int32)  # dealing reads no counter
 
 
 class Schedule(NamedTuple):
@@ -52,10 +53,11 @@ def plan_kernel(
         tl.store(Plan + 1, first + blocks)
 
 
-def plan_tiles(x: Tensor, offsets: Tensor | None, rows: int, is_dealt: bool = False) -> tuple[Tensor, int]:
+def plan_tiles(x: Tensor, offsets: Tensor | None, rows: int, is_dealt: bool = False) -> tuple[Any, int]:
     """The plan for tiles of `rows` rows of x, and at most how many blocks each head has over all sequences."""
     if offsets is None:
-        return allocate(x, (1,), torch.int32, zeroed=not is_dealt), x.shape[0] * ceil_div(x.shape[1], rows)
+        batches, length, _, _ = x.shape
+        return _NO_PLAN if is_dealt else allocate(x, (1,), torch.int32, zeroed=True), batches * ceil_div(length, rows)
     batches = len(offsets) - 1
     blocks = len(x) // rows + batches
     plan = allocate(x, (2 + 3 * blocks,), torch.int32)

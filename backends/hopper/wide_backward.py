@@ -41,7 +41,7 @@ def _query_gradient(
         wide_queries_kernel, (min(processors, blocks * problem.heads),), *operands,
         describe(dq, 64, width), workspace.statistics, workspace.blocks, problem.scale, plan,
         problem.batch, problem.heads, ceil_div(problem.seq_q, 128), 1 if problem.right is None else 3 * processors,
-        *features, chunks, variant=(q.device, problem.dtype, chunks, unused(features)),
+        *features, chunks, variant=(problem.dtype, chunks, unused(features)),
     )  # fmt: skip
     return dq
 
@@ -64,7 +64,7 @@ def _key_gradients(
             Descriptor(statistics, statistics.shape, [1], [64], STATISTICS_LAYOUT), describe(dk, 64, width),
             describe(dv, 64, value_width // 2), workspace.blocks, heads // problem.kv_heads, problem.scale, plan,
             problem.batch, heads, ceil_div(problem.seq_k, 128), 1 if problem.right is None else processors,
-            *features, chunks, wanted.value, variant=(k.device, problem.dtype, chunks, wanted.value, unused(features)),
+            *features, chunks, wanted.value, variant=(problem.dtype, chunks, wanted.value, unused(features)),
         )  # fmt: skip
     if heads > problem.kv_heads:
         dk, dv = (sum_copies(x, problem.kv_heads) for x in (dk, dv))

@@ -102,7 +102,7 @@ def prepare(
     launch(
         prepare_kernel, (programs,), rows_of(saved.out), rows_of(d_out), saved.lse, d_lse,
         tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums if with_sums else None,
-        tensors.cu_seqlens_q, saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, num_warps=8,
+        tensors.cu_seqlens_q, saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, warps=8,
     )  # fmt: skip
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, problem.heads), 0)
     return Workspace(statistics, sums, blocks, queries, width), d_sinks
@@ -112,7 +112,7 @@ def finish(problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:
     dq = allocate(tensors.q, tensors.q.shape)
     launch(
         finish_kernel, (_programs(problem, workspace.queries),), workspace.dq_sums, rows_of(dq), tensors.cu_seqlens_q,
-        problem.scale, problem.seq_q, problem.heads, workspace.blocks, workspace.queries, workspace.width, num_warps=8,
+        problem.scale, problem.seq_q, problem.heads, workspace.blocks, workspace.queries, workspace.width, warps=8,
     )  # fmt: skip
     return dq
 

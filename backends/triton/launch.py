@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import built
 from .tiles import Tile
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -18,7 +19,17 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 # Reused objects speed up Triton's cache lookup.
 constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
 
-_compiled: dict[tuple[Any, Hashable], Any] = {}
+_launchers: dict[Hashable, built.Launcher] = {}
+
+
+class NullPointer:
+    """In place of a tensor that a launch will not touch. None would need another build of the kernel."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def data_ptr(self) -> int:
+        return 0
 
 
 class Journal(NamedTuple):
@@ -44,33 +55,35 @@ def journaling() -> Iterator[Journal]:
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, zeroed: bool = False) -> Tensor:
-    x = (like.new_zeros if zeroed else like.new_empty)(shape, dtype=dtype)
+    x = (like.new_zeros if zeroed else like.new_empty)(size=shape, dtype=dtype)  # by keyword, it parses faster
     if _state.journal:
         _state.journal.allocations.append((x, zeroed))
     return x
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], *arguments: Any, tile: Tile | None = None, variant: Hashable = None,
-    **options: Any,
+    kernel: Any, grid: tuple[int, ...], *arguments: Any, tile: Tile | None = None, warps: int = 4,
+    variant: Hashable = None,
 ) -> None:  # fmt: skip
-    """`variant`, if given, must determine the device and all that the kernel is specialised on. Launches of a variant
-    seen before skip Triton's inspection of the arguments, which is slow for TMA descriptors."""
+    """`variant` must determine all that the kernel is specialised on. A kernel that takes descriptors needs one."""
     grid = (*grid, 1, 1)[:3]
-    if variant is not None and (compiled := _compiled.get((kernel.fn, variant))):
-        compiled[grid](*arguments)
-    else:
-        compiled = _build_and_launch(kernel, grid, arguments, tile, options)
-        if variant is not None:
-            _compiled[kernel.fn, variant] = compiled
+    if variant is None and built.IS_UNDERSTOOD and not INTERPRETED:
+        variant = built.variant_of(kernel.fn, arguments)
+    key = variant is not None and (kernel.fn, device := built.current_device(), tile, warps, variant)
+    if launcher := _launchers.get(key):
+        launcher(grid, arguments, device)
+    elif compiled := _build_and_launch(kernel, grid, arguments, tile, warps):
+        launcher = built.launcher_of(compiled)
+        if key:
+            _launchers[key] = launcher
     if _state.journal:
-        _state.journal.launches.append((compiled, grid, arguments))
+        _state.journal.launches.append((launcher, grid, arguments))
 
 
 def _build_and_launch(
-    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, options: dict[str, Any]
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, warps: int
 ) -> Any:
-    options["enable_fp_fusion"] = True  # Triton 3.10 turns it off unless asked
+    options = {"num_warps": warps, "enable_fp_fusion": True}  # Triton 3.10 turns fusion off unless asked
     if tile:
         options["num_warps"], options["num_stages"] = tile.warps, tile.stages
         if tile.registers:
@@ -80,7 +93,8 @@ def _build_and_launch(
     from .interpreter import repaired
 
     with repaired():
-        return kernel[grid](*arguments, **options)
+        kernel[grid](*arguments, **options)
+    return None
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -70,18 +70,18 @@ class _Script:
 
     def __init__(self, inputs: list[Any], journal: Journal, results: Results) -> None:
         numbers = {id(x): at for at, x in enumerate([*inputs, *(x for x, _ in journal.allocations)]) if x is not None}
-        self._allocations = [(x.shape, x.dtype, is_zeroed) for x, is_zeroed in journal.allocations]
+        self._allocations = [(tuple(x.shape), x.dtype, is_zeroed) for x, is_zeroed in journal.allocations]
         self._launches = [
-            (kernel, grid, _rebuilder(arguments, numbers)) for kernel, grid, arguments in journal.launches
+            (launcher, grid, _rebuilder(arguments, numbers)) for launcher, grid, arguments in journal.launches
         ]
         self._results = _rebuilder(results, numbers)
 
     def run(self, tensors: list[Any]) -> Results:
-        first = tensors[0]
+        first, device = tensors[0], tensors[0].get_device()
         for shape, dtype, is_zeroed in self._allocations:
-            tensors.append((first.new_zeros if is_zeroed else first.new_empty)(shape, dtype=dtype))
-        for kernel, grid, arguments in self._launches:
-            kernel[grid](*arguments(tensors))
+            tensors.append((first.new_zeros if is_zeroed else first.new_empty)(size=shape, dtype=dtype))
+        for launcher, grid, arguments in self._launches:
+            launcher(grid, arguments(tensors), device)
         return self._results(tensors)
 
 

@@ -33,6 +33,7 @@ class Tiles(Data):
     bias: Tile
     decode: Tile
     paged: Tile | None = None  # for decoding from pages, with as many queries as `decode`
+    paged_few: Tile | None = None  # the same for a few sequences, with room for only one program an SM
     columns: int = 512  # a wider output is shared among programs, each of which computes the scores
 
     def for_pages(self) -> Tile:
@@ -59,14 +60,16 @@ class Family(Data):
 
     def tiles_for(self, problem: Problem) -> Tiles:
         keys = problem.seq_k if problem.left is None or problem.right is None else problem.left + problem.right
-        traits = {
-            "float32": problem.dtype == torch.float32,
-            "dense_scores": problem.bias_shape or problem.mask_shape,
-            "dropout": problem.dropout_p,
-            "short": keys < _SHORT,
-        }
-        dim = max(problem.dim, problem.dim_v)
-        return next(row for row in self.tiles if dim <= row.dim and all(traits[trait] for trait in row.when))
+        return _first_row(
+            self, max(problem.dim, problem.dim_v), float32=problem.dtype == torch.float32,
+            dense_scores=bool(problem.bias_shape or problem.mask_shape), dropout=problem.dropout_p > 0,
+            short=keys < _SHORT,
+        )  # fmt: skip
+
+
+@functools.cache
+def _first_row(family: Family, dim: int, **traits: bool) -> Tiles:
+    return next(row for row in family.tiles if dim <= row.dim and all(traits[trait] for trait in row.when))
 
 
 @functools.cache
