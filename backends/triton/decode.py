@@ -21,6 +21,7 @@ from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family, Tile
 
 _MAX_SPLITS = 128
+_SHORT_CACHE, _LONG_CACHE = 1024, 4096  # keys
 FEWEST_KEYS = tl.constexpr(256)  # in a split
 WINDOW = tl.constexpr(64)
 
@@ -143,6 +144,12 @@ def plan(problem: Problem, family: Family, processors: int) -> tuple[Tile, int, 
     if not problem.page_size and tile.stages > 1 and tile.keys >= 64 and 3 < programs / processors <= 6:
         # The sequences of a dense cache are mostly about as long. With half tiles all run at once, and end together.
         return tile._replace(keys=tile.keys // 2, warps=tile.warps // 2), 1, False
+    if problem.page_size and tiles.paged_few and problem.batch > 1 and programs <= 3.5 * processors:
+        if keys < _SHORT_CACHE and programs > processors:
+            return streaming, 1, True
+        # A program with an SM to itself is fast enough that the longest sequence needs few splits, or none.
+        splits = int((1.5 if keys < _LONG_CACHE else 2) * processors / programs + 0.7)
+        return tiles.paged_few, max(1, min(splits, max(16, processors // programs), most_splits)), True
     if programs > processors:
         # A split costs a pipeline start and a merge. Taking the longest sequences first evens out the load without.
         splits = ceil_div(3 * processors, programs)
@@ -178,6 +185,6 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
         most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (_MAX_SPLITS, 32)
         launch(
             merge_kernel, (lse.numel(), ceil_div(problem.dim_v, width)),
-            part_out, part_lse, out_rows, lse, problem.heads, splits, lse.shape[-1], most, width,
+            part_out, part_lse, out_rows, lse, problem.heads, splits, lse.shape[-1], most, width, warps=1,
         )  # fmt: skip
     return Forward(out, lse)
