@@ -1,6 +1,5 @@
 """Running a checked call: select, launch on the right device, and move on from a kernel that fails."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from attnhub._problem import Problem, describe_cache
 from attnhub.checks import values
 from attnhub.plugin import Forward, Gradients
 from attnhub.routing import recomputation, recording, selector
-from attnhub.routing.decision import Decision
+from attnhub.routing.decision import Decision, Route
 
 _Result = TypeVar("_Result")
 
@@ -31,6 +30,24 @@ def forward(problem: Problem, tensors: Tensors, options: Options) -> tuple[Forwa
     result, decision = _serve(selector.select(problem, device, choice), "forward", tensors)
     recomputation.remember(call, choice, decision.forward)
     return result, decision
+
+
+def forward_on(route: Route, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor | None] | None:
+    """A dense call without gradients or dropout, on the route of a call like it. None if it takes more than a launch.
+
+    A length may never come again, and to make and keep its own Decision takes as long as a short kernel.
+    """
+    device = route.device
+    if route.is_slow_path or recording.is_watched() or values.checking_requested(device):
+        return None
+    if tensors.q.is_cuda and device.index != current_cuda_device():
+        return None
+    try:
+        out, lse, _ = route.forward_backend.forward(problem, tensors)
+    except Exception as error:
+        decision = selector.after_failure(selector.select(problem, device, route.choice), "forward", error)
+        return _serve(decision, "forward", tensors)[0][:2]
+    return _canonical(out), _canonical(lse) if lse is not None and problem.returns_lse else None
 
 
 def cache(tensors: CacheTensors, options: Options) -> Forward:
@@ -78,19 +95,14 @@ def _serve(decision: Decision, method: str, tensors: Tensors | CacheTensors) -> 
 
 def _canonical(x: Tensor) -> Tensor:
     """Contiguous, with the usual strides on axes of size 1 too, and no view: autograd restricts writes to those."""
-    usual = _usual_strides(x.shape)
-    if x.stride() != usual:
-        return x.contiguous().as_strided(x.shape, usual).detach()
-    return x.detach() if is_view(x) else x
-
-
-@functools.lru_cache(256)
-def _usual_strides(shape: torch.Size) -> tuple[int, ...]:
-    strides, step = [], 1
+    shape, step = x.shape, 1
+    usual: list[int] = []
     for size in reversed(shape):
-        strides.append(step)
+        usual.insert(0, step)
         step *= size or 1
-    return tuple(reversed(strides))
+    if x.stride() != tuple(usual):
+        return x.contiguous().as_strided(shape, usual).detach()
+    return x.detach() if is_view(x) else x
 
 
 def _run(decision: Decision, pass_: str, run: Callable[..., _Result], *arguments: Any) -> _Result:

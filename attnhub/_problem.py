@@ -93,16 +93,30 @@ def kind_of(problem: Problem) -> Problem:
 
 def coarsened(problem: Problem) -> Problem:
     """With lengths rounded up to four significant bits. Lengths that close rank alike."""
-    # By position, because every new length comes through here and `_replace` is slower.
-    call, dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, tokens_k = problem[:11]
+    seq_q, seq_k = coarse(problem.seq_q), coarse(problem.seq_k)
+    if problem.call == "dense":
+        return resized(problem, seq_q, seq_k)
     return Problem._make((
-        call, dtype, batch, _coarse(seq_q), _coarse(seq_k), heads, kv_heads, dim, dim_v, _coarse(tokens_q),
-        _coarse(tokens_k), *problem[11:],
+        *problem[:3], seq_q, seq_k, *problem[5:9], coarse(problem.tokens_q), coarse(problem.tokens_k), *problem[11:],
     ))  # fmt: skip
 
 
-def _coarse(size: int) -> int:
+def coarse(size: int) -> int:
     return size if size < 16 else ((size - 1) | ((1 << size.bit_length() - 4) - 1)) + 1
+
+
+def resized(problem: Problem, seq_q: int, seq_k: int) -> Problem:
+    """A dense problem with other lengths, and all else as it was, its band too."""
+    # By position, because every new length comes through here and `_replace` is slower.
+    call, dtype, batch, _, _, heads, kv_heads, dim, dim_v = problem[:9]
+    sizes = call, dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, batch * seq_q, batch * seq_k
+    return tuple.__new__(Problem, sizes + problem[11:])
+
+
+def has_steady_band(problem: Problem, options: Options) -> bool:
+    """Whether all lengths that coarsen as these do have this band. A side opens once it hides nothing."""
+    sides = (options.left, coarse(problem.seq_k)), (options.right, coarse(problem.seq_q))
+    return all(_band_side(side, top) == _band_side(side, top - top // 8) for side, top in sides)
 
 
 def describe(tensors: Tensors, options: Options, traced: bool = False) -> Problem:

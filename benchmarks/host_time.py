@@ -1,8 +1,9 @@
-"""What a call costs on the host: a tiny call, and a run of calls whose lengths never repeat.
+"""What a call costs on the host: a tiny call, and runs of calls whose lengths never repeat.
 
     python benchmarks/host_time.py
 
-Each peer is called through its own public function. Those that are not installed are left out.
+Each peer is called through its own public function. Those that are not installed are left out. PyTorch's SDPA is held
+to its flash kernel, since by default it would spend tens of milliseconds planning each length.
 """
 
 import importlib
@@ -14,15 +15,25 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnhub
 
 Attend = Callable[[Tensor, Tensor, Tensor], object]
-PEERS = {"flash-attn 2": "flash_attn", "FlashAttention-3": "flash_attn_interface"}
+Calls = list[list[Tensor]]
+
+PEERS = {"FA2": "flash_attn", "FA3": "flash_attn_interface", "FA4": "flash_attn.cute"}
+CALLS, ROUNDS = 200, 9
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=True
+    ).transpose(1, 2)
 
 
 def contenders() -> dict[str, Attend]:
-    found: dict[str, Attend] = {"attnhub": partial(attnhub.attention, causal=True)}
+    found: dict[str, Attend] = {"attnhub": partial(attnhub.attention, causal=True), "SDPA": sdpa}
     for name, module in PEERS.items():
         try:
             found[name] = partial(importlib.import_module(module).flash_attn_func, causal=True)
@@ -31,37 +42,50 @@ def contenders() -> dict[str, Attend]:
     return found
 
 
-def seconds(attend: Attend, calls: list[list[Tensor]]) -> float:
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    for operands in calls:
-        attend(*operands)
-    torch.cuda.synchronize()
-    return time.perf_counter() - began
+def seconds(attend: Attend, calls: Calls) -> float:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for operands in calls:
+            attend(*operands)
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
 
 
-def compare(title: str, rounds: list[list[list[Tensor]]], unit: float) -> None:
-    """The first round is a warm-up."""
+def compare(title: str, rounds: list[Calls], unit: float) -> None:
+    """The first round builds the kernels, and attnhub's routes for that range of lengths."""
     attends = contenders()
     times = [{name: seconds(attend, calls) for name, attend in attends.items()} for calls in rounds][1:]
     print(title + ":", ", ".join(f"{name} {unit * statistics.median(t[name] for t in times):.1f}" for name in attends))
 
 
-def random_operands(seq: int, heads: tuple[int, int], dim: int, grad: bool = False) -> list[Tensor]:
-    shapes = [(1, seq, count, dim) for count in (heads[0], heads[1], heads[1])]
+def random_operands(batch: int, seq: int, heads: tuple[int, int], dim: int, grad: bool = False) -> list[Tensor]:
+    shapes = [(batch, seq, count, dim) for count in (heads[0], heads[1], heads[1])]
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=grad) for shape in shapes]
+
+
+def shortened(x: Tensor, length: int) -> Tensor:
+    """A contiguous tensor of another length, in the same memory."""
+    batch, _, heads, dim = x.shape
+    return x.flatten(0, 1)[: batch * length].view(batch, length, heads, dim)
+
+
+def compare_new_lengths(batch: int, shortest: int, longest: int, heads: tuple[int, int], dim: int) -> None:
+    operands = random_operands(batch, longest, heads, dim)
+    lengths = random.Random(shortest).sample(range(shortest, longest), ROUNDS * CALLS)
+    rounds = [[[shortened(x, length) for x in operands] for length in lengths[at::ROUNDS]] for at in range(ROUNDS)]
+    shape = f"B{batch} H{heads[0]}/{heads[1]} D{dim}"
+    compare(f"{CALLS} new lengths from {shortest} to {longest}, {shape}, ms in all", rounds, 1e3)
 
 
 def main() -> None:
     print(torch.cuda.get_device_name())
     for grad in False, True:
-        calls = [random_operands(64, (4, 4), 64, grad)] * 200
-        compare(f"B1 S64 H4 D64, {'with' if grad else 'no'} gradients, us a call", [calls] * 16, 1e6 / 200)
-    operands = random_operands(8192, (32, 8), 128)
-    for shortest, longest in (512, 8192), (64, 2048):
-        lengths = random.Random(0).sample(range(shortest, longest), 6 * 200)
-        rounds = [[[x[:, :length] for x in operands] for length in lengths[at::6]] for at in range(6)]
-        compare(f"200 new lengths from {shortest} to {longest}, H32/8 D128, ms in all", rounds, 1e3)
+        calls = [random_operands(1, 64, (4, 4), 64, grad)] * CALLS
+        compare(f"B1 S64 H4 D64, {'with' if grad else 'no'} gradients, us a call", [calls] * 16, 1e6 / CALLS)
+    compare_new_lengths(1, 512, 8192, (32, 8), 128)
+    compare_new_lengths(1, 64, 2048, (32, 8), 128)
+    compare_new_lengths(4, 64, 2048, (12, 12), 64)
 
 
 if __name__ == "__main__":

@@ -100,6 +100,7 @@ def staged(folder):
 
 
 def forget_routing():
+    selector.shortcuts.clear()
     for name, module in list(sys.modules.items()):
         if name.startswith("attnhub.routing.") or name == "attnhub.registry.probing":
             for member in vars(module).values():

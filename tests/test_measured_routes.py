@@ -102,6 +102,11 @@ class TestRanking:
         write(routes, point(24, plain=(1, 1), left=(20, 20), right=(30, 30)))
         assert route()[0] == "plain" and route(causal=True)[0] == "left"
 
+    def test_the_cost_of_a_new_shape_counts_in_part(self, routes, stage):
+        stage.add_backend("learner", new_shape_us=60)
+        write(routes, point(24, learner=(5, 5, 30), left=(5, 5, 45)), point(512, learner=(5, 5, 30), left=(5, 5, 55)))
+        assert [route(seq, grad=False)[0] for seq in (24, 512)] == ["left", "learner"]
+
     def test_a_copy_counts(self, routes, stage):
         stage.add_backend("copier", copies_strided=True)
         write(routes, point(512, copier=(100, 100), left=(100.1, 100.1)))

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 import attnhub
+from attnhub._inspection import checked_call
 from attnhub._problem import coarsened
 from attnhub.bench.conversion import problem_of
 from attnhub.bench.workloads import Workload
 from attnhub.registry.targets import resolve
 from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
+from attnhub.routing import selector
 from attnhub.routing.contest import Contest
 from attnhub.routing.precedent import Precedent
 from tests.helpers import qkv
@@ -104,3 +106,58 @@ def test_each_length_gets_its_own_band(layout):
         operands = qkv(batch, seq, keys=keys)
         # A list for a window takes the long way.
         torch.testing.assert_close(attend(operands, window=(5, 0)), attend(operands, window=[5, 0]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("window", [None, (None, 0), (5, 0), (66, 68), (70, None), (200, 0)])
+def test_a_shortcut_gives_the_problem_and_the_route_of_the_long_way(stage, monkeypatch, window, grad):
+    """Unrecorded, since a recorded call makes its own decision."""
+    limits = [{"sizes": {"seq_k": {"multiple_of": 3}}, "because": "it dislikes thirds"}]
+    backends = {"picky": stage.add_backend("picky", limits=limits, outranks=("sdpa-cpu", "other"))}
+    backends["other"], seen, draw = stage.add_backend("other"), [], random.Random(0)
+    for name, backend in backends.items():
+
+        def forward(problem, tensors, name=name, run=backend.forward):
+            seen.append((name, problem))
+            return run(problem, tensors)
+
+        monkeypatch.setattr(backend, "forward", forward)
+    for _ in range(120):
+        seq = draw.choice([1, 2, draw.randint(63, 74), draw.randint(63, 74)])
+        q, k, v = qkv(1, seq, 2, 8, keys=draw.choice([seq, draw.randint(63, 74)]), grad=grad)
+        q = draw.choice([q, q, q.repeat(1, 1, 1, 2)[..., :8]])
+        attnhub.attention(q, k, v, window=window, backend="picky,other")
+        expected = checked_call(q, k, v, {"window": window})[0]
+        assert seen[-1] == ("other" if expected.seq_k % 3 == 0 else "picky", expected)
+    assert len(selector.shortcuts) < 60
+
+
+def test_a_new_length_makes_no_decision_unless_it_is_watched(stage, monkeypatch):
+    selected, select = [], selector.select
+    monkeypatch.setattr(selector, "select", lambda problem, *rest: selected.append(problem) or select(problem, *rest))
+    for seq in range(65, 72):
+        attnhub.attention(*qkv(seq=seq))
+    with attnhub.record() as decisions:
+        attnhub.attention(*qkv(seq=72))
+    assert [problem.seq_q for problem in selected] == [65, 72]
+    assert "Sq72" in str(decisions[0])
+
+
+def test_a_shortcut_gives_the_same_results_and_strides(stage):
+    for seq in 65, 66, 67:
+        operands = [x.transpose(1, 2) for x in qkv(1, seq)]
+        short, long = (
+            attnhub.attention(*operands, window=window, return_lse=True, layout="bhsd") for window in ((5, 0), [5, 0])
+        )
+        torch.testing.assert_close(short, long, rtol=0, atol=0, check_stride=True)
+
+
+def test_a_failure_voids_the_shortcuts_of_other_lengths(stage):
+    flaky = stage.add_backend("flaky")
+    for seq in 65, 200:
+        attnhub.attention(*qkv(seq=seq))
+    flaky.faults["forward"] = RuntimeError("no kernel image")
+    with pytest.warns(attnhub.BackendFailureWarning):
+        attnhub.attention(*qkv(seq=66))
+    attnhub.attention(*qkv(seq=201))
+    assert flaky.calls.count("forward") == 3

@@ -19,11 +19,14 @@ class Precedent:
             if size not in FIXED_SIZES
         ]
 
-    def decision_for(self, problem: Problem) -> Decision | None:
-        for size, span, outcome in self._comparisons:
+    def covers(self, problem: Problem) -> bool:
+        for size, span, outcome in self._comparisons:  # noqa: SIM110, since a generator is slower
             if (size(problem) in span) != outcome:
-                return None
-        return _moved(self.decision, problem)
+                return False
+        return True
+
+    def decision_for(self, problem: Problem) -> Decision | None:
+        return _moved(self.decision, problem) if self.covers(problem) else None
 
 
 def _moved(decision: Decision, problem: Problem) -> Decision:

@@ -14,6 +14,7 @@ from attnhub.routing.tables import estimators_for
 
 _AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
+_NEW_SHAPE_SHARE = 1 / 3  # of calls: a hedge between shapes that always repeat and shapes that never do
 
 
 class Ranking(NamedTuple):
@@ -41,7 +42,7 @@ def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...
         "forward": _host_lead(estimates, "backward", problem),
         "backward": _host_lead(estimates, "forward", problem),
     }
-    costs = {(name, pass_): _cost(name, own, leads[pass_], problem) for (name, pass_), own in estimates.items()}
+    costs = {(name, pass_): _cost(name, pass_, own, leads[pass_], problem) for (name, pass_), own in estimates.items()}
     if problem.dropout_p:  # one backend runs both passes, and must be the same one with or without gradients
         both = {
             name: costs[name, "forward"] + costs[name, "backward"]
@@ -64,10 +65,12 @@ def _host_lead(estimates: dict[tuple[str, Pass], Estimate], pass_: Pass, problem
     return device - host - _AUTOGRAD_US
 
 
-def _cost(name: str, estimate: Estimate, host_lead: float, problem: Problem) -> float:
+def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem: Problem) -> float:
     """The host and the GPU work side by side, so the slower one sets the pace. The other breaks ties."""
-    device, host = estimate
-    if problem.strided and registry().records[name].copies_strided:
+    (device, host), record = estimate, registry().records[name]
+    if pass_ == "forward":
+        host += _NEW_SHAPE_SHARE * record.new_shape_us
+    if problem.strided and record.copies_strided:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
     if problem.call == "cache":  # decoding loops run in CUDA graphs
         return device

@@ -1,7 +1,7 @@
 """The selector as calls see it: one cache lookup, and a memory of the kernels that failed."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,12 +17,20 @@ if TYPE_CHECKING:
 _failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
 _warned_of_slow_path: set[Problem] = set()
 
+shortcuts: dict[Any, Any] = {}  # what callers keep of its decisions, which a failure voids
+
 
 def select(problem: Problem, device: torch.device, choice: str) -> Decision:
     """The decision for a call that is about to run."""
     decision = _first_decision(problem, device, choice)
     promotion = decision._route.promotion
     return promotion.better if promotion and promotion.count_call() else decision
+
+
+def settled_precedent(problem: Problem, device: torch.device, choice: str) -> "Precedent | None":
+    """The precedent that `select` has followed for this call, unless history may yet change its route."""
+    precedents = _precedents(coarsened(problem), device, choice)
+    return next((each for each in precedents if each.covers(problem) and not each.decision._route.promotion), None)
 
 
 def preview(problem: Problem, target: "Target", choice: str) -> Decision:
@@ -86,6 +94,7 @@ def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
     _failures[key] = failures
     _precedents.cache_clear()
     _first_decision.cache_clear()
+    shortcuts.clear()
     if is_news:
         message = f"{name} {failures[name, pass_]}; {getattr(replacement, pass_)} runs this {pass_} pass instead"
         warn(message, BackendFailureWarning)
