@@ -170,7 +170,7 @@ def test_preemption_changes_no_result(dim, causal, deterministic, backend, reque
              "pages-of-24", "mixed-prefill", "decode-long", "value-dim"],
 )  # fmt: skip
 def test_replayed_launches_take_the_new_tensors(name, backend):
-    for seed in range(4):  # the third call is the first to be replayed
+    for seed in range(4):  # the second call skips Triton's launcher, and the third may be replayed
         hold_to_record(replace(CASES[name], seed=seed), backend)
 
 
