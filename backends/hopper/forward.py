@@ -262,8 +262,8 @@ def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
     q, k, v = aligned(tensors.q), aligned(tensors.k), aligned(tensors.v)
     shape, features, heads = shape_for(problem, processors), features_of(problem, tensors), problem.heads
     batch, rows = ((problem.batch,), problem.seq_q) if problem.call == "dense" else ((), problem.tokens_q)
-    out = q.new_empty(*batch, rows, heads, problem.dim_v)
-    lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if problem.needs_lse else None
+    out = q.new_empty(size=(*batch, rows, heads, problem.dim_v))
+    lse = q.new_empty(size=(*batch, heads, rows), dtype=torch.float32) if problem.needs_lse else None
     is_dealt, mixed_tiles = order_for(problem, shape, processors)
     plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, shape.rows, is_dealt)
     launch(
