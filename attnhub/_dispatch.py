@@ -12,7 +12,7 @@ from attnhub._problem import Problem, describe_cache
 from attnhub.checks import values
 from attnhub.plugin import Forward, Gradients
 from attnhub.routing import recomputation, recording, selector
-from attnhub.routing.decision import Decision, Route
+from attnhub.routing.decision import Decision, moved
 
 _Result = TypeVar("_Result")
 
@@ -32,20 +32,23 @@ def forward(problem: Problem, tensors: Tensors, options: Options) -> tuple[Forwa
     return result, decision
 
 
-def forward_on(route: Route, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor | None] | None:
+def forward_on(decision: Decision, problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor | None] | None:
     """A dense call without gradients or dropout, on the route of a call like it. None if it takes more than a launch.
 
     A length may never come again, and to make and keep its own Decision takes as long as a short kernel.
     """
+    route = decision._route
     device = route.device
     if route.is_slow_path or recording.is_watched() or values.checking_requested(device):
         return None
     if tensors.q.is_cuda and device.index != current_cuda_device():
         return None
+    if route.promotion and route.promotion.count_call(problem, device):
+        decision = route.promotion.better
     try:
-        out, lse, _ = route.forward_backend.forward(problem, tensors)
+        out, lse, _ = decision._route.forward_backend.forward(problem, tensors)
     except Exception as error:
-        decision = selector.after_failure(selector.select(problem, device, route.choice), "forward", error)
+        decision = selector.after_failure(moved(decision, problem), "forward", error)
         return _serve(decision, "forward", tensors)[0][:2]
     return _canonical(out), _canonical(lse) if lse is not None and problem.returns_lse else None
 

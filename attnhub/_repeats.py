@@ -61,7 +61,7 @@ def attend_if_plain(q: Any, k: Any, v: Any, backend: Any, scalars: tuple[Any, ..
     elif problem.seq_q != seq_q or problem.seq_k != seq_k:
         problem = resized(problem, seq_q, seq_k)
     if precedent and precedent.covers(problem):
-        results = _dispatch.forward_on(precedent.decision._route, problem, tensors)
+        results = _dispatch.forward_on(precedent.decision, problem, tensors)
         if results is not None:
             return results
     return _ops.attend_eagerly(problem, tensors, options)
@@ -80,7 +80,7 @@ def _attend_and_remember(
     problem, precedent = describe(tensors, options), None
     results, is_steady = _ops.attend_eagerly(problem, tensors, options), has_steady_band(problem, options)
     if is_steady and not (options.grad or options.dropout_p):
-        precedent = selector.settled_precedent(problem, q.device, options.choice)
+        precedent = selector.precedent_for(problem, q.device, options.choice)
     if len(selector.shortcuts) >= _MAX_SHORTCUTS:
         selector.shortcuts.clear()
     selector.shortcuts[key] = _Shortcut(options, problem if is_steady else None, precedent)

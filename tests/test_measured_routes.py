@@ -119,13 +119,29 @@ class TestRanking:
 class TestPlanning:
     @pytest.fixture(autouse=True)
     def planner(self, routes, stage):
-        stage.add_backend("planner", plan_ms=1.0)
+        backend = stage.add_backend("planner", plan_ms=1.0)
         write(routes, *(point(24, rate, planner=(10, 10), left=(30, 30)) for rate in (0.0, 0.5)))
+        return backend
 
     def test_a_repeated_shape_moves_over(self):
         assert "to plan this shape" in attnhub.explain(*qkv()).rejected["planner"][0]
         assert [route(grad=False)[0] for _ in range(4)] == ["left", "left", "planner", "planner"]
         assert attnhub.explain(*qkv()).forward == "planner"
+
+    def test_each_near_length_counts_its_own_calls_whether_recorded_or_not(self, planner):
+        for seq in 33, 34, 35, 36, 34, 35:
+            attnhub.attention(*qkv(seq=seq))
+        assert "forward" not in planner.calls
+        attnhub.attention(*qkv(seq=34))
+        assert planner.calls.count("forward") == 1
+        assert [route(seq, grad=False)[0] for seq in (33, 34, 35)] == ["left", "planner", "planner"]
+        assert "Sq35" in str(attnhub.explain(*qkv(seq=35)))
+
+    def test_a_failure_on_the_call_before_the_move_is_not_laid_on_the_planner(self, rivals):
+        attnhub.attention(*qkv())
+        rivals[0].faults["forward"] = RuntimeError("no kernel image")
+        with pytest.warns(attnhub.BackendFailureWarning, match="^left failed"):
+            attnhub.attention(*qkv())
 
     def test_changing_lengths_plan_only_the_first_few(self):
         routes = [{route(seq, grad=False)[0] for _ in range(8)} for seq in range(20, 30)]

@@ -14,6 +14,7 @@ from attnhub.registry.targets import resolve
 from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
 from attnhub.routing import selector
 from attnhub.routing.contest import Contest
+from attnhub.routing.decision import moved
 from attnhub.routing.precedent import Precedent
 from tests.helpers import qkv
 
@@ -23,8 +24,8 @@ def problem(seq, grad=True, **fields):
 
 
 def outline(decision):
-    promotion = decision._route.promotion
-    return decision, decision._route.problem, decision.rejected, promotion and outline(promotion.better)
+    own, promotion = decision._route.problem, decision._route.promotion
+    return decision, own, decision.rejected, promotion and outline(moved(promotion.better, own))
 
 
 def test_lengths_round_up_to_four_bits():

@@ -57,5 +57,11 @@ class Decision:
         return f"{heading}\nrejected:\n{list_reasons(self.rejected)}" if self.rejected else heading
 
 
+def moved(decision: Decision, problem: Problem) -> Decision:
+    """The same choice, for a call that its precedent covers."""
+    route = Route(problem, *decision._route[1:])
+    return Decision(decision.forward, decision.backward, decision.basis, route, decision._find_rejected)
+
+
 def list_reasons(reasons: dict[str, list[str]]) -> str:
     return "\n".join(f"  {name}: {'; '.join(found)}" for name, found in reasons.items())

@@ -5,11 +5,13 @@ starts on the best backend without plans. It moves over once it has repeated, if
 shapes so far; otherwise only when the time lost by not moving has come to the cost of a plan.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Hashable
 
 import torch
 
+from attnhub._problem import Problem
 from attnhub.routing.decision import Decision
 
 REPEATS = 3
@@ -18,22 +20,35 @@ FREE_PLANS = 2  # for each kind of call
 _plans_made: Counter[Hashable] = Counter()
 
 
+class _History:
+    calls = 0
+    is_planned = False
+
+
+@functools.lru_cache(1024)
+def _history(problem: Problem, device: torch.device, choice: str) -> _History:
+    return _History()
+
+
 class Promotion:
+    """To a better decision. Near lengths share one, but each earns its own plan."""
+
     def __init__(self, better: Decision, kind: Hashable, break_even_calls: float) -> None:
         self.better, self._kind, self._break_even_calls = better, kind, break_even_calls
-        self.is_made, self._calls = False, 0
+        self._choice = better._route.choice
 
-    def for_another_shape(self, better: Decision) -> "Promotion":
-        return Promotion(better, self._kind, self._break_even_calls)
+    def is_made(self, problem: Problem, device: torch.device) -> bool:
+        return _history(problem, device, self._choice).is_planned
 
-    def count_call(self) -> bool:
-        """Whether this call, and every later one, takes the better decision."""
-        if not self.is_made:
-            self._calls += 1
-            is_due = self._calls >= REPEATS and (
-                _plans_made[self._kind] < FREE_PLANS or self._calls >= self._break_even_calls
+    def count_call(self, problem: Problem, device: torch.device) -> bool:
+        """Whether this call, and every later one of its shape, takes the better decision."""
+        history = _history(problem, device, self._choice)
+        if not history.is_planned:
+            history.calls += 1
+            is_due = history.calls >= REPEATS and (
+                _plans_made[self._kind] < FREE_PLANS or history.calls >= self._break_even_calls
             )
-            if is_due and not (self.better._route.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-                self.is_made = True
+            if is_due and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+                history.is_planned = True
                 _plans_made[self._kind] += 1
-        return self.is_made
+        return history.is_planned

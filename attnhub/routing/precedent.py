@@ -7,7 +7,7 @@ comparisons of sizes that its decision rested on, and applies where each comes o
 from attnhub._problem import Problem
 from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
 from attnhub.routing.contest import Contest
-from attnhub.routing.decision import Decision, Route
+from attnhub.routing.decision import Decision, moved
 
 
 class Precedent:
@@ -26,12 +26,4 @@ class Precedent:
         return True
 
     def decision_for(self, problem: Problem) -> Decision | None:
-        return _moved(self.decision, problem) if self.covers(problem) else None
-
-
-def _moved(decision: Decision, problem: Problem) -> Decision:
-    _, target, choice, device, forward, backward, is_slow_path, promotion = decision._route
-    if promotion:
-        promotion = promotion.for_another_shape(_moved(promotion.better, problem))
-    route = Route(problem, target, choice, device, forward, backward, is_slow_path, promotion)
-    return Decision(decision.forward, decision.backward, decision.basis, route, decision._find_rejected)
+        return moved(self.decision, problem) if self.covers(problem) else None

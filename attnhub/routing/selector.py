@@ -7,7 +7,7 @@ import torch
 
 from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
 from attnhub._problem import Problem, coarsened, kind_of
-from attnhub.routing.decision import Decision, list_reasons
+from attnhub.routing.decision import Decision, list_reasons, moved
 
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
@@ -24,22 +24,19 @@ def select(problem: Problem, device: torch.device, choice: str) -> Decision:
     """The decision for a call that is about to run."""
     decision = _first_decision(problem, device, choice)
     promotion = decision._route.promotion
-    return promotion.better if promotion and promotion.count_call() else decision
+    return moved(promotion.better, problem) if promotion and promotion.count_call(problem, device) else decision
 
 
-def settled_precedent(problem: Problem, device: torch.device, choice: str) -> "Precedent | None":
-    """The precedent that `select` has followed for this call, unless history may yet change its route."""
-    precedents = _precedents(coarsened(problem), device, choice)
-    return next((each for each in precedents if each.covers(problem) and not each.decision._route.promotion), None)
+def precedent_for(problem: Problem, device: torch.device, choice: str) -> "Precedent | None":
+    """The precedent that `select` has followed for this call."""
+    return next((each for each in _precedents(coarsened(problem), device, choice) if each.covers(problem)), None)
 
 
 def preview(problem: Problem, target: "Target", choice: str) -> Decision:
     """The decision as things stand, which asking does not change."""
     decision = decide(problem, target, choice)
-    if decision._route.promotion and target.device:
-        promotion = _first_decision(problem, target.device, choice)._route.promotion
-        return promotion.better if promotion and promotion.is_made else decision
-    return decision
+    promotion = decision._route.promotion
+    return promotion.better if promotion and target.device and promotion.is_made(problem, target.device) else decision
 
 
 @functools.lru_cache(1024)
