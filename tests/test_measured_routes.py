@@ -103,7 +103,7 @@ class TestRanking:
         assert route()[0] == "plain" and route(causal=True)[0] == "left"
 
     def test_the_cost_of_a_new_shape_counts_in_part(self, routes, stage):
-        stage.add_backend("learner", new_shape_us=60)
+        stage.add_backend("learner", new_shape_us=40)
         write(routes, point(24, learner=(5, 5, 30), left=(5, 5, 45)), point(512, learner=(5, 5, 30), left=(5, 5, 55)))
         assert [route(seq, grad=False)[0] for seq in (24, 512)] == ["left", "learner"]
 

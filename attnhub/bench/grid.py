@@ -54,8 +54,6 @@ def default_grid() -> list[Workload]:
         for seq in 6144, 12288:
             add(seq, 128, 12288, heads=heads, causal=True, deterministic=True)
         add(6144, 256, 12288, heads=heads, causal=True, softcap=30.0)
-    for dim in 64, 128:  # a single block of keys has a ranking of its own
-        add(6144, dim, 32768, seq_k=128, heads=_UNGROUPED)
     for dim, (batch, cache), page in itertools.product(
         (64, 128, 256), ((1, 16384), (8, 2048), (96, 2048)), (None, 256)
     ):

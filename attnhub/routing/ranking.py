@@ -14,7 +14,7 @@ from attnhub.routing.tables import estimators_for
 
 _AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
-_NEW_SHAPE_SHARE = 1 / 3  # of calls: a hedge between shapes that always repeat and shapes that never do
+_NEW_SHAPE_SHARE = 1 / 2  # of calls: the worst loss is then the same whether shapes always repeat or never do
 
 
 class Ranking(NamedTuple):
