@@ -128,6 +128,12 @@ class TestPlanning:
         assert [route(grad=False)[0] for _ in range(4)] == ["left", "left", "planner", "planner"]
         assert attnhub.explain(*qkv()).forward == "planner"
 
+    def test_a_shape_that_has_moved_keeps_one_decision(self):
+        with attnhub.record() as decisions:
+            for _ in range(planning.REPEATS + 1):
+                attnhub.attention(*qkv())
+        assert decisions[-1].forward == "planner" and decisions[-1] is decisions[-2]
+
     def test_each_near_length_counts_its_own_calls_whether_recorded_or_not(self, planner):
         for seq in 33, 34, 35, 36, 34, 35:
             attnhub.attention(*qkv(seq=seq))

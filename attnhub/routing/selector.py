@@ -12,6 +12,7 @@ from attnhub.routing.decision import Decision, list_reasons, moved
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
     from attnhub.routing.contest import Contest
+    from attnhub.routing.planning import Promotion
     from attnhub.routing.precedent import Precedent
 
 _failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
@@ -24,7 +25,12 @@ def select(problem: Problem, device: torch.device, choice: str) -> Decision:
     """The decision for a call that is about to run."""
     decision = _first_decision(problem, device, choice)
     promotion = decision._route.promotion
-    return moved(promotion.better, problem) if promotion and promotion.count_call(problem, device) else decision
+    return _promoted(promotion, problem) if promotion and promotion.count_call(problem, device) else decision
+
+
+@functools.lru_cache(1024)
+def _promoted(promotion: "Promotion", problem: Problem) -> Decision:
+    return moved(promotion.better, problem)
 
 
 def precedent_for(problem: Problem, device: torch.device, choice: str) -> "Precedent | None":
