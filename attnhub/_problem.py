@@ -1,7 +1,7 @@
 """The description of a call that routing sees: frozen, hashable and free of tensors."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,6 +105,17 @@ def coarse(size: int) -> int:
     return size if size < 16 else ((size - 1) | ((1 << size.bit_length() - 4) - 1)) + 1
 
 
+def shortest_like(coarse_problem: Problem) -> Problem:
+    """With lengths no longer than those of any problem that coarsens to this one."""
+    names = "seq_q", "seq_k", "tokens_q", "tokens_k"
+    lengths: dict[str, Any] = {name: _floor_of(getattr(coarse_problem, name)) for name in names}
+    return coarse_problem._replace(**lengths)
+
+
+def _floor_of(coarse_size: int) -> int:
+    return coarse_size - coarse_size // 8
+
+
 def resized(problem: Problem, seq_q: int, seq_k: int) -> Problem:
     """A dense problem with other lengths, and all else as it was, its band too."""
     # By position, because every new length comes through here and `_replace` is slower.
@@ -116,7 +127,7 @@ def resized(problem: Problem, seq_q: int, seq_k: int) -> Problem:
 def has_steady_band(problem: Problem, options: Options) -> bool:
     """Whether all lengths that coarsen as these do have this band. A side opens once it hides nothing."""
     sides = (options.left, coarse(problem.seq_k)), (options.right, coarse(problem.seq_q))
-    return all(_band_side(side, top) == _band_side(side, top - top // 8) for side, top in sides)
+    return all(_band_side(side, top) == _band_side(side, _floor_of(top)) for side, top in sides)
 
 
 def describe(tensors: Tensors, options: Options, traced: bool = False) -> Problem:

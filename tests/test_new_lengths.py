@@ -1,5 +1,6 @@
 """A new length reuses the checks and the decision of an earlier call, and must still get its own outcome."""
 
+import itertools
 import random
 
 import pytest
@@ -7,11 +8,12 @@ import torch
 
 import attnhub
 from attnhub._inspection import checked_call
-from attnhub._problem import coarsened
+from attnhub._problem import coarsened, shortest_like
 from attnhub.bench.conversion import problem_of
 from attnhub.bench.workloads import Workload
+from attnhub.registry.schema import Range
 from attnhub.registry.targets import resolve
-from attnhub.registry.vocabulary import FIXED_SIZES, SIZES
+from attnhub.registry.vocabulary import MONOTONIC_SIZES, SIZES
 from attnhub.routing import selector
 from attnhub.routing.contest import Contest
 from attnhub.routing.decision import moved
@@ -34,8 +36,32 @@ def test_lengths_round_up_to_four_bits():
     assert coarsened(problem(1024, causal=True)) == problem(1024, causal=True)
 
 
-def test_no_length_affects_a_fixed_size():
-    assert all(SIZES[size](problem(100)) == SIZES[size](problem(9000, seq_k=7)) for size in FIXED_SIZES)
+def test_a_monotonic_size_lies_between_those_of_the_shortest_and_the_coarse_problem():
+    draw = random.Random(0)
+    for _ in range(400):
+        seq, keys, other = (draw.randint(1, draw.choice([20, 300, 9000])) for _ in range(3))
+        dense = problem(seq, seq_k=keys, bias=draw.random() < 0.5, key_range=draw.random() < 0.5)
+        packed = problem_of(Workload(lengths=(seq, keys, other), heads=(4, 4), dim=64))
+        for own in dense, packed, problem(seq % 9 + 1, cache=keys):
+            three = shortest_like(coarsened(own)), own, coarsened(own)
+            for size in MONOTONIC_SIZES:
+                low, value, high = map(SIZES[size], three)
+                assert low <= value <= high, (size, own)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"min": 5}, {"max": 5}, {"min": 4, "max": 6}, {"multiple_of": 4, "remainder": 1}, {"not_multiple_of": 4}]
+)
+def test_a_range_owns_up_to_every_stretch_that_it_divides(fields):
+    span = Range(**fields)
+    for low, high in itertools.combinations(range(12), 2):
+        assert span.may_divide(low, high) or len({value in span for value in range(low, high + 1)}) == 1
+
+
+def test_a_precedent_compares_no_size_that_is_far_from_its_limits():
+    contest = Contest(problem(1400, grad=False), resolve("h100"), "sdpa-cudnn", {})
+    assert Precedent(contest)._comparisons == []
+    assert {"seq_q", "elements"} <= {size for size, _, _ in contest.demand.comparisons}
 
 
 @pytest.mark.parametrize("gpu", ["h100", "b200", "a100", "t4", "mi300x"])
@@ -59,6 +85,25 @@ def test_a_limit_on_a_length_holds_between_near_lengths(stage):
             attnhub.attention(*qkv(seq=seq))
     assert [decision.forward for decision in decisions] == ["picky", "sdpa-cpu"] * 4
     assert decisions[-1].rejected["picky"] == ["seq k 72: it needs odd lengths"]
+
+
+@pytest.mark.parametrize("lengths", [range(65, 73), range(72, 64, -1)])
+@pytest.mark.parametrize(
+    ("sizes", "refused"),
+    [
+        ({"seq_q": {"min": 72}}, {72}),
+        ({"seq_k": {"max": 65}}, {65}),
+        ({"seq_k": {"min": 67, "max": 68}}, {67, 68}),
+        ({"scores": {"min": 2 * 4 * 71 * 71}}, {71, 72}),
+    ],
+)
+def test_a_bound_among_near_lengths_holds(stage, sizes, refused, lengths):
+    picky, served = stage.add_backend("picky", limits=[{"sizes": sizes, "because": "it has a bound"}]), set()
+    for seq in lengths:
+        picky.calls.clear()
+        attnhub.attention(*qkv(seq=seq))
+        served.update([seq] if "forward" in picky.calls else [])
+    assert served == set(lengths) - refused
 
 
 def test_a_failed_kernel_is_avoided_at_near_lengths_without_new_contests(stage, monkeypatch):

@@ -44,6 +44,11 @@ class Range(Data):
             and (self.not_multiple_of is None or value % self.not_multiple_of != 0)
         )
 
+    def may_divide(self, low: int, high: int) -> bool:
+        """False only if the values from `low` to `high` are all inside, or all outside."""
+        has_gaps = self.multiple_of > 1 or self.not_multiple_of is not None
+        return low < high and (has_gaps or any(end is not None and low <= end <= high for end in (self.min, self.max)))
+
     def __str__(self) -> str:
         span = "any" if self.max is None else f"{self.min or 0} to {self.max}"
         return span if self.multiple_of == 1 else f"{span}, a multiple of {self.multiple_of}"

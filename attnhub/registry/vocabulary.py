@@ -110,7 +110,5 @@ SIZES: dict[Size, Callable[[Problem], int]] = {
     "scores": lambda p: p.batch * p.heads * p.seq_q * p.seq_k,
     "expanded_bias": _expanded_bias,
 }
-# Those that no length affects.
-FIXED_SIZES: frozenset[Size] = frozenset(
-    {"batch", "heads", "batch_heads", "head_dim", "value_dim", "widest_dim", "page_size"}
-)
+# Those that never fall as a length grows.
+MONOTONIC_SIZES: frozenset[Size] = frozenset(SIZES.keys() - {"extra_queries"})
