@@ -25,6 +25,7 @@ def attention(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     key_range: Sequence[Tensor | None] | None = None,
+    finite_padding: bool = False,
     deterministic: bool | None = None,
     return_lse: bool | Literal["detached"] = False,
     layout: Literal["bshd", "bhsd"] = "bshd",
@@ -48,6 +49,7 @@ def attention(
         bias: Added to the scores. 4-D, each axis that of (B, H, Sq, Sk) or 1.
         mask: Boolean, shaped as bias. True keeps.
         key_range: (start, end), each (B,) or None. Keeps start <= j < end; positions do not move.
+        finite_padding: Promises that hidden keys, values and bias hold no NaN or infinity, which can save a copy.
         deterministic: Give bit-identical results on every run. None follows torch's global setting.
         return_lse: Also return the log-sum-exp of each row, with a gradient unless "detached".
         layout: "bhsd" takes and returns (B, H, S, D).
@@ -62,12 +64,12 @@ def attention(
     """
     results = None
     if not torch.compiler.is_compiling() and alibi_slopes is sinks is bias is mask is key_range is None:
-        scalars = causal, scale, window, dropout_p, softcap, deterministic, return_lse, layout
+        scalars = causal, scale, window, dropout_p, softcap, finite_padding, deterministic, return_lse, layout
         results = _repeats.attend_if_plain(q, k, v, backend, scalars)
     if results is None:
         tensors, options = dense_call(
             q, k, v, causal, scale, window, dropout_p, softcap, alibi_slopes, sinks, bias, mask, key_range,
-            deterministic, return_lse, layout, backend,
+            deterministic, return_lse, layout, backend, finite_padding,
         )  # fmt: skip
         results = _ops.attend(tensors, options)
     out = results[0].transpose(1, 2) if layout == "bhsd" else results[0]
@@ -90,6 +92,7 @@ def varlen_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    finite_padding: bool = False,
     deterministic: bool | None = None,
     return_lse: bool | Literal["detached"] = False,
     backend: str | None = None,
@@ -100,17 +103,18 @@ def varlen_attention(
         q: (query tokens, H, D).
         k: (key tokens, Hk, D).
         v: (key tokens, Hk, Dv).
-        cu_seqlens_q: (B + 1,) offsets that start at 0 and never fall. Tokens past the last one give 0.
+        cu_seqlens_q: (B + 1,) offsets that never fall. Tokens before the first one or past the last one give 0.
         cu_seqlens_k: The same for the keys. For self-attention pass the same tensor twice: more backends qualify.
         max_seqlen_q: An upper bound on the lengths, as an int on the host.
         max_seqlen_k: The same for the keys.
+        finite_padding: Promises that no token holds NaN or infinity, which admits more backends.
 
     Returns:
         The output (query tokens, H, Dv) or, with `return_lse`, the output and the LSE (H, query tokens).
     """
     tensors, options = packed_call(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, scale, window, dropout_p, softcap,
-        alibi_slopes, sinks, deterministic, return_lse, backend,
+        alibi_slopes, sinks, deterministic, return_lse, backend, finite_padding,
     )  # fmt: skip
     out, lse = _ops.attend(tensors, options)
     return (out, lse) if options.returns_lse else out
@@ -156,7 +160,7 @@ def kvcache_attention(
         cu_seqlens_q: (B + 1,) offsets, to mix prefill chunks and decoding steps in one call.
         max_seqlen_q: An upper bound on the queries of a sequence.
         max_seqlen_k: An upper bound on its keys, the new ones included.
-        finite_cache: Promises that unused slots hold no NaN or infinity, which admits more backends.
+        finite_cache: Promises that the slots it does not see hold no NaN or infinity, which admits more backends.
         rotary_cos: (positions, rotary dim / 2). Turns q and `k_new` by each token's own position.
         rotary_sin: As `rotary_cos`.
         rotary_interleaved: Pair neighbouring channels, rather than the two halves of the rotary dim.

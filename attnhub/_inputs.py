@@ -61,5 +61,5 @@ class Options(NamedTuple):
     bias_grad: bool = False
     sinks_grad: bool = False
     lse_grad: bool = False
-    finite_cache: bool = False
+    finite_cache: bool = False  # or `finite_padding`. Exported programs know it by this name
     rotary_interleaved: bool = False

@@ -56,6 +56,8 @@ class Problem(NamedTuple):
     rotary: Literal["halves", "interleaved"] | None = None
     finite_cache: bool = False
     cache_layout: Literal["rows", "aligned", "any"] = "rows"
+    finite_padding: bool = False
+    partial_keys: bool = False  # the LSE that the backward pass gets covers more keys than the call holds
 
     @property
     def is_empty(self) -> bool:
@@ -148,6 +150,7 @@ def describe(tensors: Tensors, options: Options, traced: bool = False) -> Proble
         key_start is not None or key_end is not None,
         None if bias is None else tuple(bias.shape), None if bias is None else bias.dtype,
         None if mask is None else tuple(mask.shape), equal_lengths, traced, not q.is_contiguous(),
+        finite_padding=options.finite_cache,
     )  # fmt: skip
 
 

@@ -32,7 +32,7 @@ class _Shortcut(NamedTuple):
 def attend_if_plain(q: Any, k: Any, v: Any, backend: Any, scalars: tuple[Any, ...]) -> tuple[Tensor, Any] | None:
     """The output, always (B, Sq, H, Dv), and the LSE. None if the call must go the long way.
 
-    `scalars` is (causal, scale, window, dropout_p, softcap, deterministic, return_lse, layout).
+    `scalars` is (causal, scale, window, dropout_p, softcap, finite_padding, deterministic, return_lse, layout).
     """
     operands = q, k, v
     if not is_plain_eager(operands) or has_ambient_effects():
@@ -70,10 +70,10 @@ def attend_if_plain(q: Any, k: Any, v: Any, backend: Any, scalars: tuple[Any, ..
 def _attend_and_remember(
     q: Tensor, k: Tensor, v: Tensor, backend: Any, scalars: tuple[Any, ...], key: tuple[Any, ...]
 ) -> tuple[Tensor, Any] | None:
-    causal, scale, window, dropout_p, softcap, deterministic, return_lse, layout = scalars
+    causal, scale, window, dropout_p, softcap, finite_padding, deterministic, return_lse, layout = scalars
     tensors, options = dense_call(
         q, k, v, causal, scale, window, dropout_p, softcap, None, None, None, None, None, deterministic, return_lse,
-        layout, backend,
+        layout, backend, finite_padding,
     )  # fmt: skip
     if q.is_meta or any(type(side) not in (int, type(None)) for side in window or ()):  # a tensor side could change
         return None

@@ -18,6 +18,7 @@ _PACKED = ("tokens", "heads", "dim")
 def dense_call(
     q: Any, k: Any, v: Any, causal: Any, scale: Any, window: Any, dropout_p: Any, softcap: Any, alibi_slopes: Any,
     sinks: Any, bias: Any, mask: Any, key_range: Any, deterministic: Any, return_lse: Any, layout: Any, backend: Any,
+    finite_padding: Any = False,
 ) -> tuple[Tensors, Options]:  # fmt: skip
     if not isinstance(layout, str) or layout not in _LAYOUTS:
         raise ValueError(f'layout must be "bshd" or "bhsd", but is {scalars.shown(layout)}')
@@ -38,13 +39,15 @@ def dense_call(
         None if mask is None else check.mask(mask, scores, q.device),
         *_key_range(key_range, q),
     )  # fmt: skip
-    return tensors, _options(tensors, causal, scale, window, dropout_p, softcap, deterministic, return_lse, backend)
+    return tensors, _options(
+        tensors, causal, scale, window, dropout_p, softcap, finite_padding, deterministic, return_lse, backend
+    )
 
 
 def packed_call(
     q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: Any, max_seqlen_k: Any, causal: Any,
     scale: Any, window: Any, dropout_p: Any, softcap: Any, alibi_slopes: Any, sinks: Any, deterministic: Any,
-    return_lse: Any, backend: Any,
+    return_lse: Any, backend: Any, finite_padding: Any,
 ) -> tuple[Tensors, Options]:  # fmt: skip
     q, k, v = _operands(q, k, v, _PACKED)
     check.matching_heads(q, k, v, "k", "v")
@@ -64,7 +67,7 @@ def packed_call(
         cu_seqlens_k=offsets_k,
     )  # fmt: skip
     return tensors, _options(
-        tensors, causal, scale, window, dropout_p, softcap, deterministic, return_lse, backend,
+        tensors, causal, scale, window, dropout_p, softcap, finite_padding, deterministic, return_lse, backend,
         scalars.length_bound("max_seqlen_q", max_seqlen_q), scalars.length_bound("max_seqlen_k", max_seqlen_k),
     )  # fmt: skip
 
@@ -170,8 +173,9 @@ def _key_range(value: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _options(
-    tensors: Tensors, causal: Any, scale: Any, window: Any, dropout_p: Any, softcap: Any, deterministic: Any,
-    return_lse: Any, backend: Any, max_seqlen_q: int | None = None, max_seqlen_k: int | None = None,
+    tensors: Tensors, causal: Any, scale: Any, window: Any, dropout_p: Any, softcap: Any, finite_padding: Any,
+    deterministic: Any, return_lse: Any, backend: Any, max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
 ) -> Options:  # fmt: skip
     refuse_tangents(tensors)
     returns_lse, differentiable_lse = scalars.lse_request(return_lse)
@@ -186,7 +190,7 @@ def _options(
         choice_in_force(backend), None if scale is None else scalars.number("scale", scale),
         *scalars.band(causal, window), scalars.softcap(softcap), returns_lse, max_seqlen_q, max_seqlen_k,
         scalars.dropout_rate(dropout_p), scalars.flag("deterministic", deterministic),
-        grad, bias_grad, sinks_grad, grad and differentiable_lse,
+        grad, bias_grad, sinks_grad, grad and differentiable_lse, scalars.flag("finite_padding", finite_padding),
     )  # fmt: skip
 
 

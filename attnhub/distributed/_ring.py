@@ -121,7 +121,8 @@ class _Ring(torch.autograd.Function):
         for calls, served, (keys, values) in zip(steps, ctx.steps, _visiting(k, v, ranks), strict=True):
             for block, options in calls:
                 operands = _operands(block, q, keys, values, bounds)
-                part, decision = _dispatch.forward(describe(operands, options), operands, options)
+                problem = describe(operands, options)._replace(partial_keys=True)
+                part, decision = _dispatch.forward(problem, operands, options)
                 _merge_into(out[:, block.queries], lse[..., block.queries], part)
                 served.append((block, decision))
         out = out.to(q.dtype)
