@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnhub._internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
+from attnhub.registry import targets
 
 from .support.flash import FlashAdapter, new_gradients, operands, sides
 from .support.probes import try_cache_call, try_call
@@ -54,15 +55,23 @@ class FlashAttention3(FlashAdapter):
         self._splits = 0  # 0 lets it choose
 
     def probe(self, device: torch.device) -> Found:
+        flags = _build_flags()
+        # It would launch its sm_90 kernel all the same, and a failed launch ends the process from C.
+        if targets.target_of(device).gpu.architecture != "sm_90" and flags.get("FLASHATTENTION_DISABLE_SM8x", True):
+            state = "was made without" if flags else "has no flash_attn_config module to show that it holds"
+            raise RuntimeError(f"this build {state} the kernels for sm_8x")
         widest = next(
             (dim for dim in _BUILT_DIMS if _works(partial(try_call, self, device, False, torch.bfloat16, dim))), 0
         )
         if not widest:
             try_call(self, device, dtype=torch.bfloat16)  # for its error
-        limits = [{"because": f"this build lacks {what}", **when} for what, when in self._gaps(device, widest)]
+        limits = [{"because": f"this build lacks {what}", **when} for what, when in self._gaps(device, widest, flags)]
+        if not flags:
+            because = "this build has no flash_attn_config module to show that it holds the kernels for unequal dims"
+            limits.append({"because": because, "has": ["value_dim"], "unless_forced": True})
         return Found("3.0.0", limits)
 
-    def _gaps(self, device: torch.device, widest: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _gaps(self, device: torch.device, widest: int, flags: dict[str, bool]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Builds leave out features to compile sooner, and only recent ones say which."""
         call = partial(try_call, self, device, dtype=torch.bfloat16, dim=widest)
         cache_call = partial(try_cache_call, self, device, torch.bfloat16, widest)
@@ -81,12 +90,11 @@ class FlashAttention3(FlashAdapter):
         if widest < _BUILT_DIMS[0]:
             yield f"head dims above {widest}", {"sizes": {"widest_dim": {"min": widest + 1}}}
         # Without these kernels it accepts unequal dims all the same, and runs the kernel for equal ones.
-        flags = _build_flags()
         if flags.get("FLASH_ATTENTION_DISABLE_HDIMDIFF192") or flags.get("FLASHATTENTION_DISABLE_HDIM192"):
             yield "unequal head dims", {"has": ["value_dim"]}
-        # This argument arrived in August 2025, weeks before the flag began to work.
-        if "return_attn_probs" not in inspect.signature(interface.flash_attn_func).parameters:
-            yield "a working deterministic flag", {"passes": ["backward"], "has": ["deterministic"]}
+        # The change that made the flag work also made it an error at head dim 256. The build flags came later still.
+        if not flags and (widest < 256 or _works(partial(call, backward=True, deterministic=True))):
+            yield "a deterministic flag that is known to work", {"passes": ["backward"], "has": ["deterministic"]}
 
     def run_forward(self, problem: Problem, tensors: Tensors) -> Forward:
         out, lse, *_ = self._forward(problem, **operands(problem, tensors))

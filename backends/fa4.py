@@ -53,10 +53,8 @@ def _with_nan_sinks(result: Forward, sinks: Tensor | None) -> Forward:
 
 
 def _keywords(problem: Problem, sinks: Tensor | None) -> dict[str, Any]:
-    # An open side must be None: some releases read -1 as a distance.
     causal = problem.left is None and problem.right == 0
-    keywords = {
+    return {
         "softmax_scale": problem.scale, "causal": causal, "window_size_left": problem.left,
-        "window_size_right": None if causal else problem.right,
+        "window_size_right": None if causal else problem.right, "learnable_sink": sinks,
     }  # fmt: skip
-    return keywords if sinks is None else keywords | {"learnable_sink": sinks}

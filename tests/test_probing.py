@@ -1,6 +1,7 @@
 """Packages that are missing, broken or not what they seem, and kernels that fail. All of them are stand-ins."""
 
 import json
+import sys
 import warnings
 
 import pytest
@@ -24,9 +25,19 @@ FA2 = """
 """
 
 
-def fa2(window="window_size_left", body="return q, q.new_zeros(1, 2, 16).float(), None, None", extra=""):
+def fa2(
+    window="window_size_left", body="return q, q.new_zeros(1, 2, 16).float(), None, None", extra="", version="2.8.3"
+):
     interface = FA2.format(window=window, body=body) + f"\n    {extra}"
-    return {"flash_attn/__init__.py": "__version__ = '2.8.3'", "flash_attn/flash_attn_interface.py": interface}
+    return {"flash_attn/__init__.py": f"__version__ = {version!r}", "flash_attn/flash_attn_interface.py": interface}
+
+
+def fa4(version):
+    return {
+        "flash_attn/__init__.py": "",
+        "flash_attn/cute/interface.py": "def _flash_attn_bwd(q, k, v, dlse=None): pass",
+        f"flash_attn_4-{version}.dist-info/METADATA": f"Name: flash-attn-4\nVersion: {version}",
+    }
 
 
 EARLY_FA4 = {"flash_attn/cute/interface.py": "def _flash_attn_bwd(q, k, v): pass"}
@@ -79,24 +90,63 @@ def test_a_working_package_is_chosen_and_its_probe_draws_no_random_numbers(stage
     assert attnhub.explain(*meta_qkv(), gpu=CPU).forward == "fa2"
 
 
-PARTIAL_FA3 = """
+@pytest.mark.parametrize("version", ["4.0.0b19", "4.0.0b40", "4.0.0b42", "4.0.0b43.dev3+g1234567", "0.0.0"])
+def test_an_old_fa4_is_unavailable_even_by_name(version, stage):
+    stage.install(fa4(version))
+    stage.pretend_gpu("h100")
+    status = attnhub.capabilities(CPU).backends["fa4"]
+    assert (status.available, status.version) == (False, version)
+    assert "dq is wrong" in status.reason and "flash-attn-4>=4.0.0b43" in status.reason
+    for grad in False, True:
+        with pytest.raises(attnhub.UnsupportedError, match="known defect, dq is wrong"):
+            attnhub.attention(*qkv(dim=72, dtype=torch.bfloat16, grad=grad), backend="fa4")
+
+
+@pytest.mark.parametrize("version", ["4.0.0b43", "4.0.0b44.dev1+g1234567", "4.0.0"])
+def test_a_current_fa4_serves_both_passes(version, stage):
+    stage.install(fa4(version))
+    stage.pretend_gpu("b200")
+    decision = attnhub.explain(*meta_qkv(dim=72, grad=True), gpu=CPU)
+    assert (decision.forward, decision.backward) == ("fa4", "fa4")
+
+
+@pytest.mark.parametrize(("version", "serves"), [("2.8.3", True), ("2.8.3.post2", True), ("2.8.4", False)])
+def test_an_fa2_that_waits_for_the_gpu_gets_no_paged_call(version, serves, stage):
+    stage.install(fa2(version=version))
+    stage.pretend_gpu("a100")
+    q, k, v = meta_qkv(seq=1, keys=256)
+    keywords = {"cache_lengths": ints(5, 5, device="meta"), "gpu": CPU}
+    assert attnhub.explain(q, k, v, **keywords).forward == "fa2"
+    paged = attnhub.explain(q, k, v, **keywords, page_table=ints(0, 1, device="meta")[:, None])
+    assert (paged.forward == "fa2") == serves
+
+
+FA3 = """
     import torch
 
+    launches = []
+
     def _flash_attn_forward(q, k, v, softcap, window_size_left, page_table=None, **keywords):
-        if q.dtype == torch.float16 or q.shape[-1] > 128 or softcap or page_table is not None:
+        launches.append("forward")
+        if {forward_fails}:
             raise RuntimeError("left out of this build")
         return torch.zeros_like(q), torch.zeros(q.shape[:-1]).mT.contiguous()
 
-    def _flash_attn_backward(**keywords):
-        raise RuntimeError("left out of this build")
-
-    def flash_attn_func(return_attn_probs=False):
-        pass
+    def _flash_attn_backward(q, deterministic, **keywords):
+        launches.append("backward")
+        if {backward_fails}:
+            raise RuntimeError("left out of this build")
 """
 
 
+def fa3(forward_fails=False, backward_fails=False, **flags):
+    files = {"flash_attn_interface.py": FA3.format(forward_fails=forward_fails, backward_fails=backward_fails)}
+    return files | ({"flash_attn_config.py": f"CONFIG = {{'build_flags': {flags}}}"} if flags else {})
+
+
 def test_a_partial_build_serves_only_what_it_has(stage):
-    stage.install({"flash_attn_interface.py": PARTIAL_FA3})
+    lacks = "q.dtype == torch.float16 or q.shape[-1] > 128 or softcap or page_table is not None"
+    stage.install(fa3(lacks, backward_fails=True, FLASHATTENTION_DISABLE_SM8x=False))
     stage.pretend_gpu("a100")
     status = attnhub.capabilities(CPU).backends["fa3"]
     assert (status.available, status.backward) == (True, None)
@@ -108,6 +158,85 @@ def test_a_partial_build_serves_only_what_it_has(stage):
     assert training.rejected["fa3"] == ["backward: this build lacks the backward pass"]
     capped = attnhub.explain(*meta_qkv(), gpu=CPU, softcap=30.0)
     assert capped.rejected["fa3"] == ["softcap=30.0: this build lacks softcap"]
+
+
+@pytest.mark.parametrize("gpu", ["a100", "l4", "h100"])
+@pytest.mark.parametrize(
+    ("flags", "words"), [({"FLASHATTENTION_DISABLE_SM8x": True}, "was made without"), ({}, "no flash_attn_config")]
+)
+def test_fa3_launches_nothing_on_a_gpu_that_its_build_may_lack(flags, words, gpu, stage):
+    stage.install(fa3(**flags))
+    stage.pretend_gpu(gpu)
+    status = attnhub.capabilities(CPU).backends["fa3"]
+    assert status.available == bool(sys.modules["flash_attn_interface"].launches) == (gpu == "h100")
+    assert gpu == "h100" or (words in status.reason and "sm_8x" in status.reason)
+
+
+@pytest.mark.parametrize(
+    ("build", "gpu", "is_deterministic"),
+    [
+        (fa3(), "h100", False),
+        (fa3(backward_fails="deterministic and q.shape[-1] == 256"), "h100", True),
+        (fa3(forward_fails="q.shape[-1] > 128"), "h100", False),
+        (fa3(forward_fails="q.shape[-1] > 128", FLASHATTENTION_DISABLE_SM8x=False), "h100", True),
+        (fa3(FLASHATTENTION_DISABLE_SM8x=False), "a100", False),
+    ],
+    ids=["ignores-the-flag", "checks-the-flag", "narrow-and-undated", "narrow-and-recent", "ampere"],
+)
+def test_fa3_is_deterministic_only_where_it_is_known_to_be(build, gpu, is_deterministic, stage):
+    stage.install(build)
+    stage.pretend_gpu(gpu)
+    status = attnhub.capabilities(CPU).backends["fa3"]
+    assert "deterministic" in status.forward.features
+    assert ("deterministic" in status.backward.features) == is_deterministic
+
+
+@pytest.mark.parametrize(
+    ("flags", "by_default", "by_name"),
+    [
+        ({"FLASH_ATTENTION_DISABLE_HDIMDIFF192": False}, True, True),
+        ({"FLASH_ATTENTION_DISABLE_HDIMDIFF192": True}, False, False),
+        ({}, False, True),
+    ],
+)
+def test_fa3_gets_unequal_dims_by_default_only_if_it_shows_their_kernels(flags, by_default, by_name, stage):
+    stage.install(fa3(**flags))
+    stage.pretend_gpu("h100")
+    q, k, _ = meta_qkv(dim=192)
+    for backend, serves in ("auto", by_default), ("fa3,auto", by_name):
+        assert ("fa3" not in attnhub.explain(q, k, k[..., :128], gpu=CPU, backend=backend).rejected) == serves
+
+
+TRAINABLE_DIMS = {(192, 128), (256, 256)}
+WIDE_DIMS = {*TRAINABLE_DIMS, (136, 136), (160, 160), (192, 192), (248, 248), (192, 64), (256, 128), (128, 256)}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "version", "forward"),
+    [
+        ("h100", 90800, set()),
+        ("h100", 91002, WIDE_DIMS),
+        ("h100", 92400, WIDE_DIMS),
+        ("b200", 91002, set()),
+        ("b200", 91100, {(192, 128)}),
+        ("b200", 92200, {(192, 128)}),
+        ("b200", 92300, WIDE_DIMS),
+        ("a100", 92400, set()),
+        ("sm_110", 92400, set()),
+        ("rtx 5090", 92400, set()),
+    ],
+)
+def test_the_head_dims_of_each_cudnn_release(gpu, version, forward, stage, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+    stage.pretend_gpu(gpu)
+
+    def serves(dim, dim_v, grad):
+        (q, k, _), v = meta_qkv(dim=dim, grad=grad), meta_qkv(dim=dim_v)[2]
+        return attnhub.explain(q, k, v, gpu=CPU, backend="sdpa-cudnn,chunked").forward == "sdpa-cudnn"
+
+    narrow = {(128, 128), (64, 128)}
+    for grad, expected in (False, forward), (True, forward & TRAINABLE_DIMS):
+        assert {dims for dims in WIDE_DIMS | narrow if serves(*dims, grad)} == expected | narrow
 
 
 def test_a_backend_is_probed_once_and_only_for_a_call_that_it_may_serve(stage):

@@ -197,6 +197,7 @@ TRAITS = {
     "mask": {"mask": meta(1, 1, 1, 1, dtype=torch.bool)},
     "bias": {"bias": meta(1, 1, 1, 1, dtype=torch.bfloat16)},
     "sinks": {"sinks": meta(8)},
+    "paged": {"page_table": meta(2, 5, dtype=torch.int32)},
     "alibi": {"alibi_slopes": meta(8)},
     "deterministic": {"deterministic": True},
     "returned_lse": {"return_lse": "detached"},
@@ -277,7 +278,8 @@ def test_a_defect_applies_within_its_bounds_and_not_outside(defect, backend, tmp
                 return f"known defect, {defect.because} ({defect.source})" in str(error)
             return False
 
-        assert all(applies(version=version) for version in [*affected, "not a version"])
+        assert all(applies(version=version) for version in affected)
+        assert defect.affects("not a version")
         assert not any(applies(version=version) for version in spared)
         assert not any(applies(architecture=name) for name in possible if not matches(name, defect.architectures))
         assert not any(applies(call_with(defect, without=trait)) for trait in defect.has)
