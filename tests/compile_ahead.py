@@ -7,6 +7,7 @@ This needs a process without TRITON_INTERPRET. To print what some calls build:
 """
 
 import contextlib
+import io
 import json
 import os
 import pathlib
@@ -78,7 +79,6 @@ def compiling_for(architecture):
     with (
         mock.patch.object(triton.runtime.driver, "_active", StubDriver(architecture)),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("attnhub.backends.support.packing.triton_works", lambda device: True),
     ):
         yield built
 
@@ -193,6 +193,19 @@ def build(name, architecture, case):
         if name == "triton-hopper" and row["matrix"]:
             row |= {"serialised": is_serialised(kernel), "idle_barriers": idle_barriers(kernel)}
     return rows
+
+
+def try_toolchain(architecture):
+    """Why Triton cannot build for the architecture, if it cannot, and what it printed."""
+    from attnhub.backends.triton.toolchain import require_toolchain
+
+    with compiling_for(architecture) as built, contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            require_toolchain(architecture)
+        except RuntimeError as error:
+            return str(error), printed.getvalue()
+    assert built
+    return None, printed.getvalue()
 
 
 class _Stop(Exception):

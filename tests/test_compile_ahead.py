@@ -3,6 +3,7 @@
 A kernel that needs too much shared memory still compiles, and fails only at its launch.
 """
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -53,6 +54,18 @@ def test_every_target_that_a_record_calls_compiled_is_compiled_here():
         evidence = registry().records[name].evidence
         claimed = {*evidence.compiled, *evidence.run} - {"cpu"}
         assert claimed == {architecture for architecture in SHARED_MEMORY if portable_backend(architecture) == name}
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942"])
+def test_the_probe_builds_its_kernel(compiler, architecture):
+    assert compiler(compile_ahead.try_toolchain, architecture) == (None, "")
+
+
+def test_the_probe_gives_one_line_for_a_gpu_that_triton_does_not_know(compiler):
+    """Our real kernels would abort the process there."""
+    reason, printed = compiler(compile_ahead.try_toolchain, "sm_199")
+    assert re.fullmatch(r"Triton \S+ cannot build for sm_199: .{,80}sm_199.{,80}", reason)
+    assert printed == ""
 
 
 def test_rows_are_compiled_where_memory_is_tightest():
