@@ -21,7 +21,7 @@ from attnhub._internals import (
 )
 from attnhub._problem import Problem, describe
 from attnhub.checks.calls import refuse_tangents
-from attnhub.checks.tensors import statistics_dtype
+from attnhub.checks.tensors import LEARNED_SLOPES, statistics_dtype
 from attnhub.plugin import Forward, Gradients
 from attnhub.routing import selector
 
@@ -50,7 +50,10 @@ def _seeded(tensors: Tensors) -> Tensors:
 
 def attend_to_cache(tensors: CacheTensors, options: Options) -> tuple[Tensor, Tensor | None]:
     if tensors.q.is_meta or not is_plain_eager(tensors):
-        op = torch.ops.attnhub.read_cache if tensors.k_new is None else torch.ops.attnhub.update_cache
+        if tensors.k_new is not None:
+            return torch.ops.attnhub.update_cache(*tensors, *options)
+        may_hide_gradient = is_transformed() and not torch.compiler.is_compiling()  # Dynamo cannot trace the Function
+        op = _TransformedRead.apply if may_hide_gradient else torch.ops.attnhub.read_cache
         return op(*tensors, *options)
     return _dispatch.cache(tensors, options)[:2]
 
@@ -176,15 +179,30 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    # Export and vmap can hide, when the call is checked, that an input will need a gradient.
-    planned = (*_needed_gradients(ctx.options), False)  # the last is for alibi_slopes
-    for name, is_needed, is_planned in zip(Tensors._fields, ctx.needs_input_grad, planned, strict=False):
-        if is_needed and not is_planned:
-            raise RuntimeError(
-                f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that "
-                "requires one, or put torch.func.grad inside vmap"
-            )
+    if name := _unplanned_gradient(ctx):
+        raise RuntimeError(
+            f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that "
+            "requires one"
+        )
     return *_gradients_by_op(ctx, d_out, d_lse), *[None] * (_INPUTS - _DIFFERENTIABLE)
+
+
+def _differentiate_transformed(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    if name := _unplanned_gradient(ctx):
+        raise NotImplementedError(
+            f"attnhub cannot give {name} a gradient from outside vmap or another torch.func transform: put "
+            "torch.func.grad inside vmap, or fold the mapped axis into the batch and call attnhub once"
+        )
+    return _differentiate(ctx, d_out, d_lse)
+
+
+def _unplanned_gradient(ctx: Any) -> str | None:
+    """Export and vmap can hide, when the call is checked, that an input will need a gradient."""
+    needed = dict(zip(Tensors._fields, ctx.needs_input_grad, strict=False))
+    if needed["alibi_slopes"]:
+        raise ValueError(LEARNED_SLOPES)
+    planned = zip(Gradients._fields, _needed_gradients(ctx.options), strict=True)
+    return next((name for name, is_planned in planned if needed[name] and not is_planned), None)
 
 
 def _gradients_by_op(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
@@ -200,7 +218,7 @@ class _TransformedAttention(torch.autograd.Function):
 
     generate_vmap_rule = True
     setup_context = staticmethod(_setup_context)
-    backward = staticmethod(_differentiate)
+    backward = staticmethod(_differentiate_transformed)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -217,6 +235,18 @@ class _TransformedBackward(_NoSecondDerivative):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         """Nothing is saved, since its own backward pass only raises."""
+
+
+class _TransformedRead(_TransformedBackward):
+    """vmap hides that an input of a cache call requires a gradient, which the op would drop with only a warning."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return torch.ops.attnhub.read_cache(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise NotImplementedError("kvcache_attention is for inference, and has no gradient")
 
 
 def _cache(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -442,3 +442,20 @@ def test_merge_keeps_nan():
 def test_a_bad_merge(outs, lses, error, words):
     with pytest.raises(error, match=words):
         attnhub.merge(outs, lses)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])  # the object itself is always on the CPU
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize(
+    ("maker", "keys", "fix"),
+    [
+        ("causal_lower_right", 9, "causal=True instead"),
+        ("causal_upper_left", 6, "causal=True instead"),
+        ("causal_upper_left", 9, "attnhub.scaled_dot_product_attention"),
+    ],
+)
+def test_a_causal_bias_object_gets_one_error_with_the_fix(maker, keys, fix, name, device):
+    from torch.nn.attention import bias
+
+    with pytest.raises(TypeError, match=rf"{name} is {maker}\(6, {keys}\), .*{fix}"):
+        attnhub.attention(*qkv(seq=6, keys=keys, device=device), **{name: getattr(bias, maker)(6, keys)})

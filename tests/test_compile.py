@@ -174,15 +174,28 @@ def test_paged_and_packed_cache_calls_make_one_graph():
     assert counter.frame_count == 1
 
 
-def test_merge_makes_one_graph():
+def merged_halves(q, k, v, made_as, merged_as):
+    parts = [(q, k[:, span], v[:, span]) for span in (slice(5), slice(5, None))]
+    if made_as == "bhsd":
+        parts = [[x.transpose(1, 2) for x in operands] for operands in parts]
+    results = [attnhub.attention(*operands, return_lse=True, layout=made_as) for operands in parts]
+    return attnhub.merge(*zip(*results, strict=True), layout=merged_as)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_merge_makes_one_graph(layout):
     def eager(q, k, v):
-        parts = [attnhub.attention(q, k[:, span], v[:, span], return_lse=True) for span in (slice(5), slice(5, None))]
-        return attnhub.merge(*zip(*parts, strict=True))
+        return merged_halves(q, k, v, layout, layout)
 
     function, counter = compiled(eager)
-    for queries, keys in LENGTHS:
+    for queries, keys in *LENGTHS, (4, 40):  # the last has as many queries as heads
         assert_same(function, eager, *qkv(3, queries, keys=keys, grad=True))
     assert counter.frame_count == 1
+
+
+def test_a_compiled_merge_refuses_a_swapped_layout():
+    with pytest.raises(ValueError, match='pass layout="bhsd"'):
+        torch.compile(merged_halves, backend="aot_eager")(*qkv(seq=4, keys=9), "bhsd", "bshd")
 
 
 def backend_of(function, *arguments):
@@ -443,7 +456,31 @@ def test_torch_func_gives_per_sample_gradients():
         torch.testing.assert_close([x[at] for x in got], torch.autograd.grad(plain(*leaves), leaves))
 
 
-def test_a_gradient_that_vmap_hides_is_never_dropped_in_silence():
-    inputs, biases = qkv(grad=True), torch.randn(3, 1, 1, 24, 24, requires_grad=True)
-    with pytest.raises(RuntimeError, match="traced without a gradient for bias"):
-        torch.vmap(lambda bias: ours(*inputs, bias))(biases).sum().backward()
+OUTSIDE_VMAP = "cannot give {} a gradient from outside vmap"
+VMAPPED = {
+    "dense": (lambda x: attnhub.attention(x, x, x), OUTSIDE_VMAP.format("q")),
+    "packed": (lambda x: attnhub.varlen_attention(*[x[0]] * 3, *[ints(0, 4)] * 2, 4, 4), OUTSIDE_VMAP.format("q")),
+    "bias": (lambda x: attnhub.attention(*qkv(1, 4, grad=True), bias=x), OUTSIDE_VMAP.format("bias")),
+    "slopes": (lambda x: attnhub.attention(*qkv(1, 4), alibi_slopes=x[0, 0, 0]), "pass learned slopes as bias"),
+    "cache": (lambda x: attnhub.kvcache_attention(x, *qkv(1, 4, dim=4)[1:], cache_lengths=4), "is for inference"),
+}
+
+
+@pytest.mark.parametrize("call", VMAPPED)
+def test_a_gradient_that_vmap_hides_is_never_dropped_in_silence(call):
+    (function, words), x = VMAPPED[call], torch.randn(3, 1, 4, 4, 4, requires_grad=True)
+
+    def loss(x):
+        return torch.vmap(function, randomness="same")(x).sum() + x.sum()
+
+    for differentiate in lambda: loss(x).backward(), lambda: torch.func.grad(loss)(x):
+        with pytest.raises((NotImplementedError, ValueError), match=words):
+            differentiate()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_vmap_gives_each_sample_its_own_cache_call(compiles):
+    samples = torch.randn(3, 2, 1, 6, 2, 8)
+    step = torch.vmap(lambda q, k, v: attnhub.kvcache_attention(q, k, v, cache_lengths=6))
+    out = (compiled(step, dynamic=False)[0] if compiles else step)(*samples)
+    torch.testing.assert_close(out[1], reference(*samples[:, 1], causal=True)[0])

@@ -11,15 +11,22 @@ from attnhub.checks.scalars import shown
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
+LEARNED_SLOPES = "alibi_slopes requires a gradient, but has none: detach it, or pass learned slopes as bias"
+
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the LSE, the sinks and the slopes."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
+def tensor(name: str, value: Any, device: torch.device | None, may_be_sharded: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is {shown(value)}")
+    if type(value) is not Tensor and not may_be_sharded and hasattr(value, "device_mesh"):
+        raise TypeError(
+            f"{name} is a DTensor, but must be a plain tensor: pass its to_local(). That is enough for shards of the "
+            "batch or the heads, while shards of a sequence need attnhub.distributed"
+        )
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} must be an ordinary strided tensor, but is nested or sparse")
     if device is not None and value.device != device:
@@ -27,8 +34,8 @@ def tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
     return value
 
 
-def floats(name: str, value: Any, device: torch.device | None) -> Tensor:
-    if tensor(name, value, device).dtype not in _FLOAT_DTYPES:
+def floats(name: str, value: Any, device: torch.device | None, may_be_sharded: bool = False) -> Tensor:
+    if tensor(name, value, device, may_be_sharded).dtype not in _FLOAT_DTYPES:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, but is {value.dtype}")
     return value
 
@@ -76,7 +83,7 @@ def alibi_slopes(value: Any, batch: int, q: Tensor) -> Tensor:
     if floats("alibi_slopes", value, q.device).shape != ((heads,) if value.ndim == 1 else (batch, heads)):
         raise ValueError(f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), but has {tuple(value.shape)}")
     if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError("alibi_slopes requires a gradient, but has none: detach it, or pass learned slopes as bias")
+        raise ValueError(LEARNED_SLOPES)
     return value.to(statistics_dtype(q.dtype)).contiguous()
 
 
@@ -87,16 +94,29 @@ def sinks(value: Any, q: Tensor) -> Tensor:
 
 
 def bias(value: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
+    _refuse_causal_bias("bias", value)
     if tensor("bias", value, device).dtype == torch.bool:
         raise TypeError("bias must be a float tensor, but is torch.bool: pass it as mask")
     return _per_score("bias", floats("bias", value, device), scores)
 
 
 def mask(value: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
+    _refuse_causal_bias("mask", value)
     if tensor("mask", value, device).dtype != torch.bool:
         fix = "pass an additive mask as bias" if value.is_floating_point() else "pass mask.bool()"
         raise TypeError(f"mask must be boolean (True keeps), but is {value.dtype}: {fix}")
     return _per_score("mask", value, scores)
+
+
+def _refuse_causal_bias(name: str, value: Any) -> None:
+    # Known by a field, since importing its class imports the compiler.
+    if type(value) is not Tensor and hasattr(value, "seq_len_kv"):
+        maker = f"causal_{value.variant.name.lower()}"
+        if maker == "causal_lower_right" or value.seq_len_q == value.seq_len_kv:
+            fix = "pass causal=True instead"
+        else:
+            fix = "pass it as attn_mask to attnhub.scaled_dot_product_attention, since causal=True aligns bottom right"
+        raise TypeError(f"{name} is {maker}({value.seq_len_q}, {value.seq_len_kv}), which holds no values: {fix}")
 
 
 def _per_score(name: str, value: Tensor, scores: tuple[int, ...]) -> Tensor:

@@ -42,7 +42,6 @@ def agreement(function: str, ranks: Ranks, like: object) -> Iterator[dict[str, A
 
 def terms_of(tensors: Tensors, options: Options) -> dict[str, Any]:
     """What the ranks of an attention call must share. Their backends may differ."""
-    refuse_dtensors(*tensors)
     return {
         **{f"the shape of {name}": tuple(x.shape) for name, x in zip("qkv", tensors[:3], strict=True)},
         "the dtype": tensors.q.dtype,
@@ -56,11 +55,6 @@ def terms_of(tensors: Tensors, options: Options) -> dict[str, Any]:
         "which of q, k and v need gradients": [options.grad and x.requires_grad for x in tensors[:3]],
         "whether sinks needs a gradient": options.sinks_grad,
     }
-
-
-def refuse_dtensors(*tensors: Tensor | None) -> None:
-    if any(hasattr(x, "device_mesh") for x in tensors):
-        raise TypeError("attnhub.distributed takes each rank's own tensors, not DTensors: pass x.to_local()")
 
 
 def _exchange(report: dict[str, str], ranks: Ranks, like: object) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnhub.checks import scalars
 from attnhub.checks import tensors as check
-from attnhub.distributed._agreement import agreement, refuse_dtensors
+from attnhub.distributed._agreement import agreement
 from attnhub.distributed._ranks import Group, all_to_all, ranks_of
 
 Order = Literal["contiguous", "zigzag"]
@@ -86,7 +86,7 @@ def _dealing(order: Order, size: int) -> list[int]:
 
 
 def _axis(x: Any, dim: Any) -> int:
-    refuse_dtensors(check.tensor("x", x, None))
+    check.tensor("x", x, None)
     if not -x.ndim <= scalars.integer("dim", dim) < x.ndim:
         raise ValueError(f"dim is {dim}, but x has shape {tuple(x.shape)}")
     return int(dim) % x.ndim
