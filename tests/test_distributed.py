@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import find_fault
-from attnhub.distributed import _ring, gather_sequence, ring_attention, shard_sequence, ulysses_attention
+from attnhub.distributed import _agreement, _ring, gather_sequence, ring_attention, shard_sequence, ulysses_attention
 
 TIMEOUT_S = 60
 METHODS = {"ring": ring_attention, "ulysses": ulysses_attention}
@@ -215,6 +215,79 @@ def run_disagreements(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_ranks_that_disagree_all_raise(ranks, method):
     ranks.run(run_disagreements, method)
+
+
+def run_with_values_that_differ(method):
+    attend, rank, x = METHODS[method], dist.get_rank(), torch.randn(1, 8, 4, 8)
+    odd = torch.tensor([float(rank == 1), 0, 0, 0])
+    cases = {"sinks": {"sinks": odd}, "the end of key_range": {"key_range": (None, torch.tensor([5 + rank]))}}
+    cases |= {"alibi_slopes": {"alibi_slopes": odd}} if method == "ulysses" else {}
+    for name, keywords in cases.items():
+        with pytest.raises(ValueError, match=f"all ranks must agree on {name}"):
+            attend(x, x, x, order="zigzag", **keywords)
+        with mock.patch.object(_agreement, "_may_read", return_value=False):  # as on a GPU
+            assert attend(x, x, x, order="zigzag", **keywords).isnan().all()
+    with mock.patch.object(_agreement, "_may_read", return_value=False):
+        compare(attend, "zigzag", **CASES["padding"], sinks=True)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_values_that_differ_between_ranks_give_no_finite_result(ranks, method):
+    ranks.run(run_with_values_that_differ, method)
+
+
+def run_with_small_shares(method):
+    """dv is 256 and a 1 from each other chunk and head. In bfloat16, 256 + 1 is 256."""
+    size = dist.get_world_size()
+    d_out = torch.ones(1, 2 * size, size, 8, dtype=torch.bfloat16)
+    d_out[0, 0, 0] = 256
+    if method == "ring":  # its shares are by chunk, and those of Ulysses by head
+        d_out[:, :, 1:] = 0
+    else:
+        d_out[:, 1:] = 0
+    q, d_shard = (shard_sequence(x, order="zigzag") for x in (torch.zeros_like(d_out), d_out))
+    v = q[:, :, :1].clone().requires_grad_()
+    METHODS[method](q, v.detach(), v, order="zigzag", key_range=(None, torch.tensor([1]))).backward(d_shard)
+    dv = gather_sequence(v.grad, order="zigzag")[0, 0, 0]
+    assert torch.equal(dv, d_out.float().sum((0, 1, 2)).bfloat16())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_gradients_are_summed_in_float32(ranks, method):
+    ranks.run(run_with_small_shares, method)
+
+
+def run_with_dtensors():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    mesh, x, offsets = init_device_mesh("cpu", (dist.get_world_size(),)), torch.randn(4, 8, 4, 8), torch.tensor([0, 8])
+
+    def spread(x, placement=None):
+        return distribute_tensor(x, mesh, [placement or Replicate()])
+
+    sharded = spread(x, Shard(2))
+    calls = [
+        ("q", lambda: attnhub.attention(sharded, sharded, sharded)),
+        ("v", lambda: attnhub.attention(x, x, sharded)),
+        ("sinks", lambda: attnhub.attention(x, x, x, sinks=torch.nn.Parameter(spread(torch.ones(4))))),
+        ("mask", lambda: attnhub.attention(x, x, x, mask=spread(torch.ones(1, 1, 8, 8, dtype=torch.bool)))),
+        ("q", lambda: attnhub.varlen_attention(*[spread(x[0])] * 3, offsets, offsets, 8, 8)),
+        ("cu_seqlens_k", lambda: attnhub.varlen_attention(*x[:3], offsets, spread(offsets), 8, 8)),
+        ("k_cache", lambda: attnhub.kvcache_attention(x, sharded, sharded, cache_lengths=8)),
+        ("q", lambda: ring_attention(sharded, sharded, sharded, order="zigzag")),
+        ("k", lambda: ulysses_attention(x, sharded, x, order="zigzag")),
+        ("x", lambda: shard_sequence(sharded, order="zigzag")),
+    ]
+    for name, call in calls:
+        with pytest.raises(TypeError, match=rf"^{name} is a DTensor, .*to_local\(\)"):
+            call()
+    out, lse = attnhub.attention(x, x, x, return_lse=True)
+    merged = attnhub.merge([spread(out, Shard(0))] * 2, [spread(lse, Shard(0))] * 2)[0]
+    assert_close(merged.full_tensor(), out)
+
+
+def test_a_dtensor_gets_one_error_that_names_it_except_in_merge(ranks):
+    ranks.run(run_with_dtensors)
 
 
 def run_with_a_checkpoint_and_mixed_backends(method):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnhub._errors import UnsupportedError
 from attnhub._inputs import Options, Tensors
+from attnhub.checks.values import checking_requested
 from attnhub.distributed._ranks import Ranks
 
 _REPORT_BYTES = 2048
@@ -50,11 +51,39 @@ def terms_of(tensors: Tensors, options: Options) -> dict[str, Any]:
         "scale": options.scale,
         "softcap": options.softcap,
         "the use of sinks": tensors.sinks is not None,
-        "the use of alibi_slopes": tensors.alibi_slopes is not None,
+        "the shape of alibi_slopes": None if tensors.alibi_slopes is None else tuple(tensors.alibi_slopes.shape),
         "the use of key_range": (tensors.key_start is not None, tensors.key_end is not None),
         "which of q, k and v need gradients": [options.grad and x.requires_grad for x in tensors[:3]],
         "whether sinks needs a gradient": options.sinks_grad,
     }
+
+
+def compare_values(q: Tensor, tensors: Tensors, ranks: Ranks) -> Tensor:
+    """Returns `q` if all ranks have the same sinks, slopes and key range. Their shapes must have been agreed on.
+
+    A difference raises on the CPU. On a GPU it turns `q` to NaN, since to read the outcome would be to wait for it.
+    """
+    shared = {
+        "sinks": tensors.sinks, "alibi_slopes": tensors.alibi_slopes, "the start of key_range": tensors.key_start,
+        "the end of key_range": tensors.key_end,
+    }  # fmt: skip
+    values = {name: x.detach().flatten().double() for name, x in shared.items() if x is not None and x.numel()}
+    if ranks.size == 1 or not values:
+        return q
+    own = torch.cat(list(values.values())).view(torch.int64)  # as bits, NaN equals itself
+    everyone = own.new_empty((ranks.size, len(own)))
+    dist.all_gather(list(everyone), own, group=ranks.group)
+    differs = (everyone != own).any(0)
+    if not _may_read(differs):
+        return q.masked_fill(differs.any(), torch.nan)
+    for name, part in zip(values, differs.split([len(x) for x in values.values()]), strict=True):
+        if part.any():
+            raise ValueError(f"all ranks must agree on {name}: each passes that of the whole sequence and of all heads")
+    return q
+
+
+def _may_read(x: Tensor) -> bool:
+    return x.is_cpu or checking_requested(x.device)
 
 
 def _exchange(report: dict[str, str], ranks: Ranks, like: object) -> list[dict[str, str]]:

@@ -11,7 +11,7 @@ from attnhub._inputs import Options, Tensors
 from attnhub._problem import describe
 from attnhub.checks.calls import dense_call
 from attnhub.checks.tensors import statistics_dtype
-from attnhub.distributed._agreement import agreement, terms_of
+from attnhub.distributed._agreement import agreement, compare_values, terms_of
 from attnhub.distributed._blocks import Block, Geometry
 from attnhub.distributed._ranks import Group, Handover, Ranks, ranks_of
 from attnhub.distributed._sharding import Order, check_shard
@@ -64,7 +64,8 @@ def ring_attention(
         check_shard("q", q.shape[1], order)
         check_shard("k", k.shape[1], order)
         steps = _plan(tensors, options, order, ranks)
-    return _Ring.apply(ranks, steps, *tensors[:3], tensors.sinks, tensors.key_start, tensors.key_end)
+    q = compare_values(tensors.q, tensors, ranks)
+    return _Ring.apply(ranks, steps, q, tensors.k, tensors.v, tensors.sinks, tensors.key_start, tensors.key_end)
 
 
 class _Call(NamedTuple):

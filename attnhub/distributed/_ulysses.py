@@ -10,7 +10,7 @@ from attnhub import _ops
 from attnhub._inputs import Tensors
 from attnhub._problem import describe
 from attnhub.checks.calls import dense_call
-from attnhub.distributed._agreement import agreement, terms_of
+from attnhub.distributed._agreement import agreement, compare_values, terms_of
 from attnhub.distributed._ranks import Group, Ranks, all_to_all, ranks_of
 from attnhub.distributed._sharding import Order, check_shard, join, split
 from attnhub.routing import selector
@@ -48,14 +48,15 @@ def ulysses_attention(
         check_shard("q", q.shape[1], order)
         check_shard("k", k.shape[1], order)
         outgoing = [_by_head_group(x, ranks.size) for x in _with_divisible_heads(tensors, ranks.size)]
-        tensors = tensors._replace(
+        own = tensors._replace(
             sinks=_own_heads(tensors.sinks, ranks), alibi_slopes=_own_heads(tensors.alibi_slopes, ranks)
         )
         # A rank that no backend serves must say so now, while the others still listen.
         q, k, v = map(_shaped_as_joined, outgoing)
-        selector.select(describe(tensors._replace(q=q, k=k, v=v), options), tensors.q.device, options.choice)
+        selector.select(describe(own._replace(q=q, k=k, v=v), options), tensors.q.device, options.choice)
+    outgoing[0] = compare_values(outgoing[0], tensors, ranks)
     q, k, v = (join(shards, order, 1) for shards in all_to_all(ranks, *outgoing))
-    out, _ = _ops.attend(tensors._replace(q=q, k=k, v=v), options)
+    out, _ = _ops.attend(own._replace(q=q, k=k, v=v), options)
     (head_groups,) = all_to_all(ranks, split(out, ranks.size, order, 1))
     return head_groups.movedim(0, 2).flatten(2, 3).contiguous()
 
