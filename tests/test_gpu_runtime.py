@@ -34,6 +34,16 @@ def train_step(q, k, v, d_out, **keywords):
     return out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)
 
 
+def declared_refusal(operands, keywords):
+    """Why the backend's record or its probe rules out the call, if either does. Nothing is built or run."""
+    try:
+        attnhub.explain(*operands, **keywords)
+    except attnhub.UnsupportedError as refusal:
+        assert "failed to build" not in str(refusal)
+        return str(refusal)
+    return None
+
+
 def captured(step):
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -96,16 +106,17 @@ def test_each_replay_draws_a_fresh_dropout_mask_that_its_backward_shares(backend
 def test_no_call_waits_for_the_gpu(name, backend):
     inputs = Inputs(CASES[name], DEVICE)
     operands, keywords = (inputs.q, inputs.k, inputs.v), inputs.keywords | {"return_lse": False, "backend": backend}
+    trains = "cache_lengths" not in keywords
 
     def step():
-        if "cache_lengths" in keywords:
+        if not trains:
             return [attnhub.kvcache_attention(*operands, **keywords)]
         return train_step(*(x.detach().requires_grad_() for x in operands), torch.ones_like(inputs.q), **keywords)
 
-    try:
-        step()
-    except attnhub.UnsupportedError:
-        pytest.skip("refused by its record")
+    if refusal := declared_refusal([x.detach().requires_grad_(trains) for x in operands], keywords):
+        assert backend not in (*PORTABLE, "sdpa-chunked")
+        pytest.skip(refusal)
+    step()
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -171,7 +182,9 @@ def test_preemption_changes_no_result(dim, causal, deterministic, backend, reque
 )  # fmt: skip
 def test_replayed_launches_take_the_new_tensors(name, backend):
     for seed in range(4):  # the second call skips Triton's launcher, and the third may be replayed
-        hold_to_record(replace(CASES[name], seed=seed), backend)
+        if not hold_to_record(replace(CASES[name], seed=seed), backend):
+            assert backend not in PORTABLE
+            pytest.skip("refused by its record")
 
 
 @pytest.mark.parametrize("backend", OURS)

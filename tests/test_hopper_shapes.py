@@ -1,4 +1,7 @@
-"""The host's choices for the Hopper kernels. They need no GPU."""
+"""The host's choices for the Hopper kernels are valid, whatever their speed. These tests need no GPU."""
+
+import itertools
+import random
 
 import pytest
 
@@ -14,46 +17,52 @@ from tests.test_long_sequences import LONG_CASES
 PROCESSORS = 132
 
 
-def problem(**fields):
-    return problem_of(Workload(**{"batch": 32, "heads": (16, 16), "dim": 64} | fields))
+@pytest.fixture(scope="module")
+def problems():
+    draw, found = random.Random(0), []
+    for _ in range(300):
+        seq, kv_heads = draw.randint(1, draw.choice([300, 5000, 70000])), draw.choice([1, 3, 8])
+        fields = {
+            "heads": (kv_heads * draw.choice([1, 2, 6, 7, 8]), kv_heads), "dim": draw.randrange(8, 257, 8),
+            "dim_v": draw.choice([None, draw.randrange(8, 257, 8)]), "causal": draw.random() < 0.5,
+            "window": draw.choice([None, None, (255, 0)]), "deterministic": draw.random() < 0.3,
+        }  # fmt: skip
+        dense = {"batch": draw.choice([1, 32]), "seq": seq, "seq_k": draw.choice([seq, 77, 16384])}
+        found.append(problem_of(Workload(**fields, **draw.choice([dense, dense, {"lengths": (seq, 1, 100)}]))))
+    return found
 
 
-@pytest.mark.parametrize(
-    ("fields", "rows", "keys"),
-    [
-        ({"seq": 197}, 128, 128),
-        ({"seq": 257}, 192, 64),
-        ({"seq": 1500}, 192, 128),
-        ({"seq": 4096, "seq_k": 226}, 192, 64),
-        ({"seq": 700, "batch": 1}, 128, 128),  # one round of either tile
-        ({"seq": 900, "dim": 128}, 192, 64),
-        ({"seq": 1024, "dim": 128}, 128, 128),
-        ({"seq": 1024, "causal": True}, 128, 128),
-        ({"seq": 4096, "causal": True}, 192, 128),
-        ({"seq": 4096, "causal": True, "window": (255, 0)}, 128, 128),
-        ({"seq": 257, "dim": 256}, 128, 64),
-    ],
-)
-def test_the_forward_tile_fits_the_lengths(fields, rows, keys):
-    shape = shape_for(problem(**fields), PROCESSORS)
-    assert (shape.rows, shape.keys) == (rows, keys)
+def test_every_forward_tile_holds_its_heads():
+    for dim, dim_v in itertools.product(range(8, 257, 8), repeat=2):
+        assert shapes_for(dim, dim_v)
+        for shape in shapes_for(dim, dim_v):
+            assert shape.chunks * shape.chunk_width >= dim and shape.value_width >= dim_v
+            assert shape.value_width % shape.staging_width == 0
+            widths = shape.keys, shape.chunk_width, shape.value_width, shape.staging_width
+            assert all(width.bit_count() == 1 and 16 <= width <= 256 for width in widths)  # as wgmma and TMA take
 
 
-def test_only_short_calls_of_known_lengths_deal_their_tiles():
-    def is_dealt(**fields):
-        return order_for(problem(**fields), shape_for(problem(**fields), PROCESSORS), PROCESSORS)[0]
+def test_every_call_gets_a_tile_and_an_order_that_the_kernel_can_run(problems):
+    for problem in problems:
+        shape = shape_for(problem, PROCESSORS)
+        is_dealt, mixed_tiles = order_for(problem, shape, PROCESSORS)
+        assert shape in shapes_for(problem.dim, problem.dim_v), problem
+        assert 0 < mixed_tiles < 2**31, problem
+        assert problem.call == "dense" or not is_dealt, problem  # the host does not know a packed call's tiles
 
-    assert is_dealt(seq=256) and is_dealt(seq=128, causal=True)
-    assert not (is_dealt(seq=8192) or is_dealt(seq=1024, causal=True) or is_dealt(seq=256, key_range=True))
-    assert not is_dealt(batch=1, lengths=(256, 100))
+
+def test_a_long_call_draws_its_tiles():
+    """A dealt tile waits for its own program, which a kernel on another stream may hold up."""
+    for causal in False, True:
+        problem = problem_of(Workload(batch=32, seq=32768, heads=(16, 16), dim=64, causal=causal))
+        assert not order_for(problem, shape_for(problem, PROCESSORS), PROCESSORS)[0]
 
 
-def test_a_chunk_of_queries_interleaves_no_more_keys_than_a_whole_sequence():
-    def interleaved_heads(**fields):
-        call = problem(dim=128, causal=True, **fields)
-        return order_for(call, shape_for(call, PROCESSORS), PROCESSORS)[1] / (call.seq_q / 128)
-
-    assert interleaved_heads(seq=512, seq_k=4096) == pytest.approx(interleaved_heads(seq=4096), rel=0.02)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_backward_tiles_share_out_a_group_of_heads_evenly(problems, width):
+    for problem in problems:
+        members = heads_per_tile(problem, width, PROCESSORS)
+        assert members > 0 and problem.heads // problem.kv_heads % members == 0, problem
 
 
 def test_the_long_cases_run_every_tile_and_order():
@@ -62,18 +71,3 @@ def test_the_long_cases_run_every_tile_and_order():
     assert {shape for dim in (64, 96, 128, 256) for shape in shapes_for(dim, dim)} <= set(shapes)
     orders = {(p.call, p.right, order_for(p, shape, PROCESSORS)[0]) for p, shape in zip(problems, shapes, strict=True)}
     assert {("dense", right, is_dealt) for right in (0, None) for is_dealt in (False, True)} <= orders
-
-
-@pytest.mark.parametrize(
-    ("fields", "members"),
-    [
-        ({"causal": True}, 2),
-        ({"causal": True, "seq_k": 16384}, 8),
-        ({"causal": True, "heads": (56, 8)}, 1),
-        ({"causal": True, "heads": (56, 8), "deterministic": True}, 7),
-        ({}, 8),
-    ],
-)
-def test_a_backward_tile_visits_few_heads_on_a_causal_triangle(fields, members):
-    call = problem(**{"batch": 16, "seq": 1024, "heads": (64, 8), "dim": 128} | fields)
-    assert heads_per_tile(call, 128, PROCESSORS) == members

@@ -2,15 +2,18 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import attnhub
+from attnhub import _repeats
 from attnhub._inspection import checked_call
 from attnhub._problem import coarsened, shortest_like
 from attnhub.bench.conversion import problem_of
 from attnhub.bench.workloads import Workload
+from attnhub.conformance.oracle import reference
 from attnhub.registry.schema import Range
 from attnhub.registry.targets import resolve
 from attnhub.registry.vocabulary import MONOTONIC_SIZES, SIZES
@@ -142,16 +145,27 @@ def test_a_malformed_call_is_refused_after_a_good_one_of_its_kind(change, words,
         attend(*change(*qkv()))
 
 
-@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
-def test_each_length_gets_its_own_band(layout):
-    def attend(operands, **keywords):
-        operands = [x.transpose(1, 2) if layout == "bhsd" else x for x in operands]
-        return attnhub.attention(*operands, causal=True, layout=layout, **keywords)
+def the_long_way(*operands, **keywords):
+    with mock.patch.object(_repeats, "attend_if_plain", return_value=None) as shortcut:
+        results = attnhub.attention(*operands, **keywords)
+    shortcut.assert_called_once()
+    return results
 
-    for batch, seq, keys in (2, 4, 4), (2, 40, 40), (1, 41, 41), (3, 1, 40), (2, 40, 9):
-        operands = qkv(batch, seq, keys=keys)
-        # A list for a window takes the long way.
-        torch.testing.assert_close(attend(operands, window=(5, 0)), attend(operands, window=[5, 0]), rtol=0, atol=0)
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize("window", [None, (5, 0), (66, 0)])  # the last hides a key only from 68 keys on
+def test_a_shortcut_gives_each_length_the_results_and_strides_of_the_long_way(stage, window, layout):
+    keywords = {"causal": True, "window": window, "return_lse": True}
+    for first, *near in [(65, 65), (72, 72), (67, 67)], [(1, 72), (1, 65)], [(65, 33), (72, 36)]:
+        for seq, keys in first, *near:
+            operands, known = qkv(2, seq, keys=keys), len(selector.shortcuts)
+            expected = reference(*operands, causal=True, window=window)
+            operands = [x.transpose(1, 2) if layout == "bhsd" else x for x in operands]
+            out, lse = attnhub.attention(*operands, **keywords, layout=layout)
+            assert len(selector.shortcuts) == known + ((seq, keys) == first)
+            long = the_long_way(*operands, **keywords, layout=layout)
+            torch.testing.assert_close((out, lse), long, rtol=0, atol=0, check_stride=True)
+            torch.testing.assert_close((out.transpose(1, 2) if layout == "bhsd" else out, lse), expected)
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -172,8 +186,9 @@ def test_a_shortcut_gives_the_problem_and_the_route_of_the_long_way(stage, monke
         seq = draw.choice([1, 2, draw.randint(63, 74), draw.randint(63, 74)])
         q, k, v = qkv(1, seq, 2, 8, keys=draw.choice([seq, draw.randint(63, 74)]), grad=grad)
         q = draw.choice([q, q, q.repeat(1, 1, 1, 2)[..., :8]])
-        attnhub.attention(q, k, v, window=window, backend="picky,other")
-        expected = checked_call(q, k, v, {"window": window})[0]
+        keywords = {"window": window, "finite_padding": True}  # or the backend gets only the keys within the window
+        attnhub.attention(q, k, v, **keywords, backend="picky,other")
+        expected = checked_call(q, k, v, keywords)[0]
         assert seen[-1] == ("other" if expected.seq_k % 3 == 0 else "picky", expected)
     assert len(selector.shortcuts) < 60
 
@@ -187,15 +202,6 @@ def test_a_new_length_makes_no_decision_unless_it_is_watched(stage, monkeypatch)
         attnhub.attention(*qkv(seq=72))
     assert [problem.seq_q for problem in selected] == [65, 72]
     assert "Sq72" in str(decisions[0])
-
-
-def test_a_shortcut_gives_the_same_results_and_strides(stage):
-    for seq in 65, 66, 67:
-        operands = [x.transpose(1, 2) for x in qkv(1, seq)]
-        short, long = (
-            attnhub.attention(*operands, window=window, return_lse=True, layout="bhsd") for window in ((5, 0), [5, 0])
-        )
-        torch.testing.assert_close(short, long, rtol=0, atol=0, check_stride=True)
 
 
 def test_a_failure_voids_the_shortcuts_of_other_lengths(stage):

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import attnhub
+from attnhub.conformance.case import Inputs
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.random_cases import random_case
 from attnhub.conformance.verdict import GRADIENT_FACTOR, find_fault
 from tests.helpers import BACKENDS, DEVICE, backends_with, ints, only, qkv, run_python
 from tests.test_conformance import hold_to_record
-from tests.test_gpu_runtime import HALF, OURS, train_step
+from tests.test_gpu_runtime import HALF, OURS, PORTABLE, declared_refusal, train_step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
 
@@ -47,14 +48,14 @@ def check_some_sequences(results, operands, d_out, picks):
             assert find_fault(name, got[pick], truth, plain, torch.bfloat16) is None
 
 
-def serve_or_refuse(step, backend):
+def served(step, backend):
     """Ours and `auto` must serve these sizes. A third party may refuse them, but only by a declared limit."""
     try:
         return step()
     except attnhub.UnsupportedError as refusal:
         assert refusal.__cause__ is None and backend not in ("auto", *OURS)
         assert "65535" in str(refusal) or "32 bits" in str(refusal) or "does not support" in str(refusal)
-        return None
+        pytest.skip("refused by its record")
 
 
 @pytest.mark.usefixtures("large_gpu")
@@ -63,8 +64,8 @@ def serve_or_refuse(step, backend):
 def test_huge_batch(batch, backend):
     operands = qkv(batch, 4, 2, 64, grad=True, **HALF)
     d_out = torch.randn_like(operands[0])
-    if results := serve_or_refuse(lambda: train_step(*operands, d_out, causal=True, backend=backend), backend):
-        check_some_sequences(results, operands, d_out, [slice(0, 2), slice(65533, 65538), slice(-2, None)])
+    results = served(lambda: train_step(*operands, d_out, causal=True, backend=backend), backend)
+    check_some_sequences(results, operands, d_out, [slice(0, 2), slice(65533, 65538), slice(-2, None)])
 
 
 @pytest.mark.usefixtures("large_gpu")
@@ -72,10 +73,9 @@ def test_huge_batch(batch, backend):
 def test_huge_decoding_batch(backend):
     q, k, v = qkv(70000, 1, 2, 64, keys=8, **HALF)
     keywords = {"cache_lengths": 8, "finite_cache": True, "backend": backend}
-    out = serve_or_refuse(lambda: attnhub.kvcache_attention(q, k, v, **keywords), backend)
-    if out is not None:
-        expected = reference(q[-3:].double(), k[-3:].double(), v[-3:].double())[0]
-        torch.testing.assert_close(out[-3:].double(), expected, atol=0.02, rtol=0.01)
+    out = served(lambda: attnhub.kvcache_attention(q, k, v, **keywords), backend)
+    expected = reference(q[-3:].double(), k[-3:].double(), v[-3:].double())[0]
+    torch.testing.assert_close(out[-3:].double(), expected, atol=0.02, rtol=0.01)
 
 
 @pytest.mark.usefixtures("large_gpu")
@@ -96,8 +96,8 @@ def test_tensors_past_2_to_the_31_elements(call, backend):
         keywords |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": seq, "max_seqlen_k": seq}
         picks = [slice(at * seq, (at + 1) * seq) for at in (0, 2048, batch - 1)]
     operands = [x.detach().requires_grad_() for x in operands]
-    if results := serve_or_refuse(lambda: train_step(*operands, d_out, **keywords), backend):
-        check_some_sequences(results, operands, d_out, picks)
+    results = served(lambda: train_step(*operands, d_out, **keywords), backend)
+    check_some_sequences(results, operands, d_out, picks)
 
 
 @pytest.mark.usefixtures("large_gpu")
@@ -215,14 +215,33 @@ def test_a_change_of_route_adds_only_the_new_backends_workspace():
     assert long / peak_bytes(4096, 8, only(decisions[1].backward)) < 11
 
 
+def random_cases(kind):
+    return [random_case(kind + call * RANDOM_KINDS, RANDOM_KINDS) for call in range(CALLS_PER_KIND)]
+
+
+def is_admitted(case, backend):
+    inputs = Inputs(case, DEVICE)
+    return declared_refusal((inputs.q, inputs.k, inputs.v), inputs.keywords | {"backend": backend}) is None
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_enough_random_calls_are_admitted(backend):
+    """A backend may refuse a whole kind, so the least number that must run is set over all of them."""
+    admitted = [is_admitted(case, backend) for kind in range(RANDOM_KINDS) for case in random_cases(kind)]
+    assert sum(admitted) >= (0.9 if backend in (*PORTABLE, "sdpa-chunked") else 0.1) * len(admitted)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kind", range(RANDOM_KINDS))
 def test_random_calls(kind, backend, record_property):
-    ran = 0
-    for call in range(CALLS_PER_KIND):
-        case = random_case(kind + call * RANDOM_KINDS, RANDOM_KINDS)
+    cases, ran = random_cases(kind), 0
+    least = sum(is_admitted(case, backend) for case in cases)
+    for case in cases:
         try:
             ran += hold_to_record(case, backend) or (case.grad and hold_to_record(replace(case, grad=False), backend))
         except AssertionError as error:
             raise AssertionError(f"{error}: {case}") from error
     record_property("calls_run", ran)
+    assert ran >= least
+    if not ran:
+        pytest.skip("its record refuses every call of this kind")
