@@ -5,6 +5,7 @@ The SDPA adapters also call private aten operators, which the conformance suite 
 
 import os
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # the public name may have been reassigned
 
 
 def environment_reader(name: str) -> Callable[[], str]:
@@ -29,6 +31,15 @@ def switch_reader(name: str) -> Callable[[], bool]:
     """Returns a function that says whether a variable is set to anything but a word for off."""
     data, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
     return lambda: key in data and os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def context_reader(variable: ContextVar[Any]) -> Any:
+    """Returns an object whose `.value` is the variable's, or the object itself while the variable is unset.
+
+    torch.compile cannot trace `variable.get()`. But it evaluates a property whose getter is written in C, and guards on
+    the result.
+    """
+    return type("ContextReader", (), {"value": property(variable.get)})()
 
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
@@ -110,3 +121,24 @@ def activation_memory_budget() -> float:
     from torch._functorch import config
 
     return config.activation_memory_budget
+
+
+def function_modes() -> list[torch.overrides.TorchFunctionMode]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def has_only_math_sdpa() -> bool:
+    """Whether PyTorch's flash and memory-efficient kernels are off, and its math kernel is what the caller wants.
+
+    torch.compile cannot trace the public getters in `torch.backends.cuda`.
+    """
+    if torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled():
+        return False
+    # The older way, two calls of `enable_*_sdp(False)`, predates cuDNN's kernel and leaves it on.
+    wants_cudnn = torch._C._get_cudnn_sdp_enabled() and is_sdpa_pinned()
+    return torch._C._get_math_sdp_enabled() and not wants_cudnn
+
+
+def is_sdpa_pinned() -> bool:
+    """Whether this is inside `sdpa_kernel`: nothing else turns off the slot for other devices' kernels."""
+    return not torch._C._get_overrideable_sdp_enabled()

@@ -1,10 +1,12 @@
 """Each private torch or Python name in attnhub/_internals.py still means what the hub takes it to mean."""
 
+import contextvars
 import warnings
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -168,3 +170,31 @@ def test_the_current_gpu_is_read_and_can_be_kept_waiting():
     end.synchronize()
     assert start.elapsed_time(end) > 1
     assert _internals.current_cuda_device() == torch.cuda.current_device()
+
+
+def test_function_modes_are_listed():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert _internals.function_modes() == [mode]
+    assert _internals.function_modes() == []
+
+
+def test_a_choice_of_sdpa_kernels_is_noticed():
+    def state():
+        return _internals.is_sdpa_pinned(), _internals.has_only_math_sdpa()
+
+    assert _internals.TORCH_SDPA is torch.nn.functional.scaled_dot_product_attention
+    assert state() == (False, False)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert state() == (True, True)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        assert state() == (True, False)
+
+
+def test_compiled_code_is_guarded_on_a_context_reader():
+    variable = contextvars.ContextVar("step")
+    reader = _internals.context_reader(variable)
+    function = torch.compile(lambda x: x + len(reader.value), backend="eager", fullgraph=True)
+    assert reader.value is reader
+    for text in "a", "abc", "a":
+        variable.set(text)
+        assert function(X).tolist() == [1 + len(text)] * 2

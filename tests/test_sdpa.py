@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention` and `patch_sdpa`, against PyTorch's own math kernel."""
 
 import threading
+import warnings
 
 import pytest
 import torch
@@ -104,6 +105,11 @@ def test_autocast_casts_the_mask_as_torch_does():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
+        ({"query": torch.randn(2, 4, 6, 8)}, TypeError, "share a dtype"),
+        ({"query": torch.ones(2, 4, 6, 8, dtype=torch.int64)}, TypeError, "query must be float16"),
+        ({"query": doubles(2, 4, 6, 4)}, ValueError, "share a head dim"),
+        ({"key": doubles(2, 4, 6, 8).to("meta")}, ValueError, "is on meta"),
+        ({"dropout_p": 2.0}, ValueError, "dropout_p must be"),
         ({"query": doubles(8)}, ValueError, r"query must be \(..., seq, dim\)"),
         ({"key": doubles(2, 2, 6, 8), "value": doubles(2, 2, 6, 8)}, ValueError, "need enable_gqa=True"),
         ({"key": doubles(2, 3, 6, 8), "enable_gqa": True}, ValueError, "must divide"),
@@ -115,9 +121,125 @@ def test_autocast_casts_the_mask_as_torch_does():
         ({"attn_mask": causal_lower_right(2, 6)}, ValueError, "6 queries and 6 keys"),
     ],
 )
-def test_malformed_calls(change, error, message):
-    with pytest.raises(error, match=message):
+def test_malformed_calls_raise_torchs_error_and_attnhubs_in_one(change, error, message):
+    with pytest.raises(error, match=message) as caught:
         scaled_dot_product_attention(**dict(zip(("query", "key", "value"), heads_first(), strict=True)) | change)
+    assert isinstance(caught.value, RuntimeError)
+
+
+def test_a_malformed_call_under_the_patch_is_a_runtime_error():
+    with patch_sdpa(), pytest.raises(RuntimeError, match="share a dtype"):
+        torch_sdpa(torch.randn(2, 4, 6, 8), *heads_first()[1:])
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"dropout_p": False}, {"dropout_p": torch.tensor(0.0)}, {"scale": True}, {"scale": torch.tensor(0.5)}]
+)
+def test_numbers_may_come_in_every_form_that_torch_takes(keywords):
+    matches_torch(*heads_first(), **keywords)
+
+
+LAYOUTS = {
+    "contiguous": lambda: torch.randn(2, 4, 6, 8),
+    "sequence-major": lambda: torch.randn(2, 6, 4, 8).transpose(1, 2),
+    "sequence-first": lambda: torch.randn(6, 2, 4, 8).permute(1, 2, 0, 3),
+    "part of a projection": lambda: torch.randn(2, 6, 3, 4, 8)[:, :, 0].transpose(1, 2),
+    "part of a cache": lambda: torch.randn(2, 4, 9, 8)[:, :, :6],
+    "dim-major": lambda: torch.randn(2, 4, 8, 6).mT,
+    "expanded": lambda: torch.randn(2, 1, 6, 8).expand(-1, 4, -1, -1),
+    "3-D": lambda: torch.randn(6, 4, 8).transpose(0, 1),
+    "5-D": lambda: torch.randn(3, 2, 6, 4, 8).transpose(2, 3),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_output_has_torchs_strides(layout):
+    q = LAYOUTS[layout]()
+    for arguments, keywords in [
+        ((q, q), {}),
+        ((q[..., :3, :], q[..., :3, :]), {"is_causal": True}),
+        ((q[..., :2, :, :], q[..., :2, :, :]), {"enable_gqa": True}),
+        ((q[:1], q[:1]), {}),
+        ((q, q[..., :4]), {}),
+        ((q, q, torch.rand(6, 6) > 0.2), {}),
+        ((q, q, torch.randn(4, 6, 6)), {}),
+        ((q, q, torch.randn(6, 6, requires_grad=True)), {}),
+        ((q, q, None, 1.0), {}),
+    ]:
+        out, expected = (call(q, *arguments, **keywords) for call in (scaled_dot_product_attention, torch_sdpa))
+        assert_close(out, expected, check_stride=True)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "sequence-major", "sequence-first"])
+def test_a_compiled_call_keeps_the_strides_and_the_gradient(layout, device):
+    q = LAYOUTS[layout]().to(device).requires_grad_()
+    out = torch.compile(lambda x: scaled_dot_product_attention(x, x, x), fullgraph=True, backend="aot_eager")(q)
+    assert out.stride() == q.stride()
+    assert_close(*(torch.autograd.grad(x.square().sum(), q) for x in (out, torch_sdpa(q, q, q))), atol=1e-4, rtol=0)
+
+
+def gradient_penalty(call, q):
+    (gradient,) = torch.autograd.grad(call(q, q, q).sum(), q, create_graph=True)
+    return torch.autograd.grad(gradient.square().sum(), q)
+
+
+@pytest.mark.parametrize("call", [torch_sdpa, scaled_dot_product_attention])
+def test_the_math_kernel_is_left_to_torch_for_its_second_derivative(call):
+    q = doubles(1, 2, 6, 8)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = gradient_penalty(torch_sdpa, q)
+    with patch_sdpa(), attnhub.record() as decisions:
+        with sdpa_kernel(SDPBackend.MATH):
+            assert_close(gradient_penalty(call, q), expected)
+        assert not decisions
+        call(q, q, q)
+    assert len(decisions) == 1
+
+
+def test_the_global_switches_pin_a_kernel_only_when_they_leave_math():
+    q, switches = doubles(1, 2, 6, 8), torch.backends.cuda
+    try:
+        with patch_sdpa(), attnhub.record() as decisions:
+            switches.enable_mem_efficient_sdp(False)
+            torch_sdpa(q, q, q)
+            switches.enable_flash_sdp(False)
+            gradient_penalty(torch_sdpa, q)
+        assert len(decisions) == 1
+    finally:
+        switches.enable_mem_efficient_sdp(True)
+        switches.enable_flash_sdp(True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_fused_kernel_is_pinned_for_torchs_function_and_not_for_attnhubs(compiled):
+    def model(q):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return torch_sdpa(q, q, q), scaled_dot_product_attention(q, q, q)
+
+    with patch_sdpa(), attnhub.record() as decisions:
+        assert_close(*torch.compile(model, fullgraph=True, backend="eager", disable=not compiled)(doubles(1, 2, 6, 8)))
+    assert len(decisions) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda q, flag: scaled_dot_product_attention(q, q, q, is_causal=flag, enable_gqa=flag),
+        lambda q, flag: torch_sdpa(q, q, q, is_causal=flag),
+        lambda q, flag: attnhub.attention(q, q, q, causal=flag, deterministic=flag, layout="bhsd"),
+        lambda q, flag: attnhub.flash_attn.flash_attn_func(*[q.transpose(1, 2)] * 3, causal=flag).transpose(1, 2),
+    ],
+    ids=["drop-in", "patch", "attention", "flash_attn"],
+)
+def test_a_flag_may_compare_a_dynamic_length(call):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda q: call(q, q.shape[2] > 5), fullgraph=True, dynamic=True, backend="aot_eager")
+    for length in 7, 3, 9:
+        q = torch.randn(1, 2, length, 8)
+        with patch_sdpa(), attnhub.record() as decisions:
+            out = compiled(q)
+        assert_close(out, torch_sdpa(q, q, q, is_causal=length > 5))
+        assert len(decisions) == 1
 
 
 def test_one_graph_serves_many_lengths():
@@ -177,6 +299,69 @@ def test_an_unmodified_transformer(training, device):
     assert_close(got, run())
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:enable_nested_tensor is True")
+@pytest.mark.parametrize("rows", [["00000", "00011"], ["00111", "00011"], ["00000", "11111"], ["01000", "10011"]])
+@pytest.mark.parametrize(
+    "case", ["plain", "norm", "float mask", "unchecked", "not nested", "norm first", "gradients", "frozen", "training"]
+)
+def test_an_encoders_padded_rows_are_what_they_are_without_the_patch(case, rows, device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True, norm_first=case == "norm first")
+    norm = nn.LayerNorm(16) if case == "norm" else None
+    model = nn.TransformerEncoder(layer, 2, norm, case != "not nested", mask_check=case != "unchecked")
+    model.to(device, torch.float64).train(case == "training").requires_grad_(case != "frozen")
+    if norm is not None:
+        nn.init.normal_(norm.bias)
+    source = torch.randn(2, 5, 16, dtype=torch.float64, device=device)
+    padding = torch.tensor([[bit == "1" for bit in row] for row in rows], device=device)
+    if case == "float mask":
+        padding = torch.where(padding, -torch.inf, 0.0).double()
+    with torch.set_grad_enabled(case in ("gradients", "frozen")):
+        expected = model(source, src_key_padding_mask=padding)
+        with patch_sdpa(), attnhub.record() as decisions:
+            out = model(source, src_key_padding_mask=padding)
+    defined = ~expected.isnan()  # PyTorch's fused layer gives NaN to a sequence that is all padding
+    assert_close(out[defined], expected[defined])
+    assert len(decisions) == 2
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_an_encoder_can_still_be_scripted_and_compiled():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True), 1)
+    inputs = torch.randn(2, 5, 16), None, torch.arange(5) >= torch.tensor([[5], [3]])
+    with patch_sdpa():
+        expected = model(*inputs)
+        assert_close(torch.compile(model, fullgraph=True, backend="eager")(*inputs), expected)
+    assert_close(torch.jit.script(model)(*inputs), expected)
+
+
+def test_a_transposed_padding_mask_is_refused_as_torch_refuses_it():
+    layer, x = nn.MultiheadAttention(16, 2, batch_first=True), torch.randn(2, 5, 16)
+    with patch_sdpa(), pytest.raises(AssertionError, match=r"shape \(2, 5\)"):
+        layer(x, x, x, key_padding_mask=torch.zeros(5, 2), need_weights=False)
+
+
+def test_a_patch_that_is_never_entered_warns():
+    with pytest.warns(RuntimeWarning, match="never entered") as caught:
+        patch_sdpa()
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with patch_sdpa():
+            pass
+    assert not caught
+
+
+def test_the_patch_may_be_entered_in_compiled_code():
+    def model(q):
+        with patch_sdpa():
+            return torch_sdpa(q, q, q)
+
+    q = torch.randn(1, 2, 6, 8)
+    with attnhub.record() as decisions:
+        assert_close(torch.compile(model, fullgraph=True, backend="eager")(q), torch_sdpa(q, q, q))
+    assert len(decisions) == 1
+
+
 @pytest.mark.parametrize("differentiate", [torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
 def test_a_checkpoint_recomputes_under_the_patch(differentiate, device):
     q = torch.randn(1, 2, 16, 16, device=device, requires_grad=True)
@@ -231,3 +416,7 @@ def test_nested_tensors_are_left_to_torch():
     with patch_sdpa(), pytest.warns(UserWarning, match="leaves attention over nested tensors"):
         out = torch_sdpa(x, x, x)
     assert_close(out.unbind(), [torch_sdpa(part, part, part) for part in parts])
+
+
+def test_padding_is_declared_finite_as_torch_needs_it_to_be():
+    assert matches_torch(*heads_first(), torch.arange(6)[None] < 4).finite_padding

@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -14,9 +15,25 @@ def shown(value: object) -> str:
     return text if len(text) <= 60 else f"of type {type(value).__name__}"
 
 
+def unwrapped(value: Any) -> Any:
+    """The number in a tensor or an array of one element, as PyTorch's operators take it. On a GPU this waits."""
+    if isinstance(value, np.ndarray):
+        return value.item() if value.size == 1 else value
+    is_number = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.requires_grad
+    return value.item() if is_number else value
+
+
+def loose_number(name: str, value: Any) -> float:
+    """`number` for the drop-ins, whose originals also take a tensor or a bool."""
+    value = unwrapped(value)
+    return number(name, float(value) if isinstance(value, bool) else value)
+
+
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
+    if isinstance(value, bool | torch.SymBool):  # a comparison of symbolic lengths
+        return True if value else False  # noqa: SIM210  # a branch adds a guard, where bool() would stay symbolic
     if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) != 0 or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, but is {shown(value)}")
     return bool(value)

@@ -1,177 +1,61 @@
-"""PyTorch's `scaled_dot_product_attention` as a call of `attention`, and a way to send a whole model through it."""
+"""Sending a whole model's calls of PyTorch's `scaled_dot_product_attention` to attnhub."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.overrides import TorchFunctionMode
 
-from attnhub._api import attention
-from attnhub._errors import UnsupportedError
-from attnhub.checks import scalars
-from attnhub.checks import tensors as check
+from attnhub._errors import UnsupportedError, warn
+from attnhub._internals import TORCH_SDPA, function_modes, is_sdpa_pinned
+from attnhub.integrations.encoder import keep_padding_zero
+from attnhub.integrations.sdpa_function import scaled_dot_product_attention
+
+__all__ = ["patch_sdpa", "scaled_dot_product_attention"]
 
 
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, with its meanings, on attnhub's backends.
-
-    Args:
-        query: (..., H, Sq, D). The axes before the last two are optional, and broadcast with the others'.
-        key: (..., Hk, Sk, D).
-        value: (..., Hv, Sk, Dv).
-        attn_mask: Broadcasts to (..., H, Sq, Sk). Boolean, where True keeps, or added to the scores. The objects
-            that `causal_lower_right` and `causal_upper_left` return become a causal flag, not a tensor.
-        dropout_p: The share of attention weights to drop.
-        is_causal: Query i keeps keys j <= i. This is aligned at the top left, unlike `attention`'s `causal`.
-        scale: Multiplies query.key. The default is D ** -0.5.
-        enable_gqa: Lets Hk and Hv be any divisors of H.
-
-    Returns:
-        (..., H, Sq, Dv).
-    """
-    rank = max(_operand(name, x).ndim for name, x in (("query", query), ("key", key), ("value", value)))
-    q, k, v = _with_rank(query, max(rank, 4)), _with_rank(key, max(rank, 4)), _with_rank(value, max(rank, 4))
-    if k.shape[-2] != v.shape[-2]:
-        raise ValueError(f"key and value must be equally long, but have {k.shape[-2]} and {v.shape[-2]} rows")
-    batch = _shared_batch(q, k, v)
-    q, k, v = _match_heads(q, k, v, scalars.flag("enable_gqa", enable_gqa))
-    seq_q, seq_k = q.shape[-2], k.shape[-2]
-
-    top_left, bottom_right = scalars.flag("is_causal", is_causal), False
-    if isinstance(attn_mask, CausalBias):
-        _check_causal_bias(attn_mask, top_left, seq_q, seq_k)
-        bottom_right = attn_mask.variant == CausalVariant.LOWER_RIGHT
-        top_left, attn_mask = not bottom_right, None
-    keywords: dict[str, Any] = {"causal": top_left or bottom_right}
-    if top_left and seq_q > seq_k:
-        keywords = {"window": (None, seq_q - seq_k)}
-    if attn_mask is not None:
-        attn_mask = _checked_mask(attn_mask, (*batch, q.shape[-3], seq_q, seq_k), q.device)
-    if top_left and seq_q < seq_k:  # no query sees the later keys, and without them the two alignments agree
-        k, v = k[..., :seq_q, :], v[..., :seq_q, :]
-        attn_mask = None if attn_mask is None else attn_mask[..., :seq_q]
-    if attn_mask is not None:
-        keywords["mask" if attn_mask.dtype == torch.bool else "bias"] = _fold_mask(attn_mask, batch)
-
-    drops_all = scalars.number("dropout_p", dropout_p) == 1
-    out = attention(
-        _fold(q, batch), _fold(k, batch), _fold(v, batch), dropout_p=0.0 if drops_all else dropout_p,
-        scale=float(scale) if isinstance(scale, Tensor) and not scale.requires_grad else scale, layout="bhsd",
-        **keywords,
-    )  # fmt: skip
-    if rank != 4:
-        out = out.view((*batch, *out.shape[1:])[-rank:])
-    return out * 0 if drops_all else out
-
-
-def _operand(name: str, x: Any) -> Tensor:
-    if check.floats(name, x, None).ndim < 2:
-        raise ValueError(f"{name} must be (..., seq, dim), but has shape {tuple(x.shape)}")
-    return x
-
-
-def _with_rank(x: Tensor, rank: int) -> Tensor:
-    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
-
-
-def _shared_batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
-    shapes = tuple(q.shape[:-3]), tuple(k.shape[:-3]), tuple(v.shape[:-3])
-    if shapes[0] == shapes[1] == shapes[2]:
-        return shapes[0]
-    batch = tuple(_broadcast_size(sizes) for sizes in zip(*shapes, strict=True))
-    if not all(_broadcasts(shape, batch) for shape in shapes):
-        raise ValueError(f"the batch axes of query, key and value must broadcast, but are {shapes}")
-    return batch
-
-
-def _broadcast_size(sizes: Sequence[int]) -> int:
-    for size in sizes:
-        if size != 1:
-            return size
-    return 1
-
-
-def _broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
-    return all(size == 1 or size == whole for size, whole in zip(shape, full, strict=True))
-
-
-def _match_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Give k and v one number of heads that divides q's."""
-    counts = heads, key_heads, value_heads = q.shape[-3], k.shape[-3], v.shape[-3]
-    if enable_gqa:
-        if not (check.divides(key_heads, heads) and check.divides(value_heads, heads)):
-            raise ValueError(f"the heads of key and value must divide those of query, but the three have {counts}")
-    elif not _broadcasts(counts, [_broadcast_size(counts)] * 3):
-        raise ValueError(f"query, key and value have {counts} heads: grouped heads need enable_gqa=True")
-    elif heads == 1:
-        q = _repeat_heads(q, _broadcast_size(counts))
-    if key_heads != value_heads:
-        shared = math.lcm(int(key_heads), int(value_heads))
-        k, v = _repeat_heads(k, shared), _repeat_heads(v, shared)
-    return q, k, v
-
-
-def _repeat_heads(x: Tensor, heads: int) -> Tensor:
-    if x.shape[-3] == 1 or x.shape[-3] == heads:
-        return x.expand(*x.shape[:-3], heads, -1, -1)
-    return x.repeat_interleave(heads // x.shape[-3], -3)
-
-
-def _check_causal_bias(bias: CausalBias, is_causal: bool, seq_q: int, seq_k: int) -> None:
-    if is_causal:
-        raise ValueError("attn_mask is a causal bias, so is_causal must be False")
-    if bias.variant == CausalVariant.LOWER_RIGHT and bias.seq_len_kv - bias.seq_len_q != seq_k - seq_q:
-        raise ValueError(
-            f"attn_mask is causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv}), but there are {seq_q} queries "
-            f"and {seq_k} keys"
-        )
-
-
-def _checked_mask(mask: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
-    if check.tensor("attn_mask", mask, device).dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"attn_mask must be boolean or floating, but is {mask.dtype}")
-    if mask.ndim > len(scores) or not _broadcasts(mask.shape, scores[len(scores) - mask.ndim :]):
-        raise ValueError(f"attn_mask must broadcast to {scores}, but has shape {tuple(mask.shape)}")
-    if mask.is_floating_point() and check.is_autocasting(device):
-        mask = check.autocast(mask, torch.get_autocast_dtype(device.type))
-    return _with_rank(mask, len(scores))
-
-
-def _fold(x: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """x with one batch axis."""
-    return (x if x.shape[:-3] == batch else x.expand(*batch, -1, -1, -1)).flatten(0, -4)
-
-
-def _fold_mask(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
-    return mask.flatten(0, -4) if all(size == 1 for size in mask.shape[:-3]) else _fold(mask, batch)
-
-
-class patch_sdpa(TorchFunctionMode):
+class patch_sdpa:
     """Send this thread's calls of PyTorch's `scaled_dot_product_attention` to attnhub: `with patch_sdpa(): ...`.
 
     It catches the function under whatever name it was imported, and inside `nn.MultiheadAttention`. With activation
     checkpointing, call `backward()` in the block too.
     """
 
+    _is_unused = False
+
+    def __init__(self) -> None:
+        self._mode = _Redirection()
+        if not torch.compiler.is_compiling():
+            self._is_unused = True
+            keep_padding_zero(_is_the_only_mode)
+
+    def __enter__(self) -> Self:
+        self._is_unused = False
+        self._mode.__enter__()
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._mode.__exit__(kind, error, traceback)
+
+    def __del__(self) -> None:
+        if self._is_unused:
+            warn("patch_sdpa() did nothing, since it was never entered: write `with patch_sdpa():`", RuntimeWarning)
+
+
+def _is_the_only_mode() -> bool:
+    return {type(mode) for mode in function_modes()} == {_Redirection}
+
+
+class _Redirection(TorchFunctionMode):
+    """Apart from `patch_sdpa`, since torch.compile takes no mode that has its own `__enter__`."""
+
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is _TORCH_SDPA:
+        if func is TORCH_SDPA and not is_sdpa_pinned():
             return _redirect(*args, **(kwargs or {}))
         if func in _CALLERS_OF_SDPA and all(kind in (Tensor, torch.nn.Parameter) for kind in types):
             with self:
@@ -187,7 +71,7 @@ def _redirect(
 ) -> Tensor:  # fmt: skip
     if any(x.is_nested or hasattr(x, "device_mesh") for x in (query, key, value)):
         warnings.warn("patch_sdpa leaves attention over nested tensors and DTensors to PyTorch", stacklevel=2)
-        return _TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+        return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
     if dropout_p > 0 and _in_autograd_function():
         raise UnsupportedError(
             "patch_sdpa cannot serve dropout inside a reentrant checkpoint or another autograd.Function: recomputed "
@@ -207,16 +91,20 @@ def _in_autograd_function() -> bool:
 def _without_override_check(function: Any) -> Callable[..., Any]:
     """A copy of a torch function that runs its body, where the original would hand itself to the active mode."""
     names = function.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), _never)
+    names["_check_key_padding_mask"] = _check_padding  # torch.compile cannot trace torch's own
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
+def _check_padding(mask: Tensor, keys: int, batch: int) -> None:
+    if mask.shape != (batch, keys):
+        raise AssertionError(f"key_padding_mask must have shape ({batch}, {keys}), but has {tuple(mask.shape)}")
+
+
 def _never(_: object) -> bool:
     return False
 
-
-_TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # the public name may have been reassigned
 
 # torch suspends a mode while it handles a function, and these reach attention from within: the backward passes do
 # when they recompute a checkpoint.

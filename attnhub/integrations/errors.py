@@ -1,0 +1,32 @@
+"""Errors of the drop-ins. PyTorch and flash-attn raise RuntimeError where attnhub raises ValueError or TypeError."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class RuntimeValueError(ValueError, RuntimeError):
+    pass
+
+
+class RuntimeTypeError(TypeError, RuntimeError):
+    pass
+
+
+def raising_runtime_errors(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make the errors of a malformed call fit the `except` clauses written for either library."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*arguments, **keywords)
+        except (ValueError, TypeError) as error:
+            if type(error) not in (ValueError, TypeError):
+                raise
+            both = RuntimeValueError if isinstance(error, ValueError) else RuntimeTypeError
+            raise both(*error.args).with_traceback(error.__traceback__) from None
+
+    return call

@@ -1,0 +1,186 @@
+"""PyTorch's `scaled_dot_product_attention` as a call of `attention`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from attnhub._api import attention
+from attnhub._internals import TORCH_SDPA, has_only_math_sdpa
+from attnhub.checks import scalars
+from attnhub.checks import tensors as check
+from attnhub.integrations.errors import raising_runtime_errors
+
+
+@raising_runtime_errors
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, with its meanings, on attnhub's backends.
+
+    Args:
+        query: (..., H, Sq, D). The axes before the last two are optional, and broadcast with the others'.
+        key: (..., Hk, Sk, D).
+        value: (..., Hv, Sk, Dv).
+        attn_mask: Broadcasts to (..., H, Sq, Sk). Boolean, where True keeps, or added to the scores. The objects
+            that `causal_lower_right` and `causal_upper_left` return become a causal flag, not a tensor.
+        dropout_p: The share of attention weights to drop.
+        is_causal: Query i keeps keys j <= i. This is aligned at the top left, unlike `attention`'s `causal`.
+        scale: Multiplies query.key. The default is D ** -0.5.
+        enable_gqa: Lets Hk and Hv be any divisors of H.
+
+    Returns:
+        (..., H, Sq, Dv), laid out in memory as PyTorch's result.
+    """
+    if has_only_math_sdpa():  # callers pin that kernel for its higher derivatives
+        return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    rank = max(_operand(name, x).ndim for name, x in (("query", query), ("key", key), ("value", value)))
+    q, k, v = _with_rank(query, max(rank, 4)), _with_rank(key, max(rank, 4)), _with_rank(value, max(rank, 4))
+    if k.shape[-2] != v.shape[-2]:
+        raise ValueError(f"key and value must be equally long, but have {k.shape[-2]} and {v.shape[-2]} rows")
+    batch = _shared_batch(q, k, v)
+    q, k, v = _match_heads(q, k, v, scalars.flag("enable_gqa", enable_gqa))
+    seq_q, seq_k = q.shape[-2], k.shape[-2]
+
+    top_left, bottom_right = scalars.flag("is_causal", is_causal), False
+    if isinstance(attn_mask, CausalBias):
+        _check_causal_bias(attn_mask, top_left, seq_q, seq_k)
+        bottom_right = attn_mask.variant == CausalVariant.LOWER_RIGHT
+        top_left, attn_mask = not bottom_right, None
+    given_mask = attn_mask
+    keywords: dict[str, Any] = {"causal": top_left or bottom_right}
+    if top_left and seq_q > seq_k:
+        keywords = {"window": (None, seq_q - seq_k)}
+    if attn_mask is not None:
+        attn_mask = _checked_mask(attn_mask, (*batch, q.shape[-3], seq_q, seq_k), q.device)
+    if top_left and seq_q < seq_k:  # no query sees the later keys, and without them the two alignments agree
+        k, v = k[..., :seq_q, :], v[..., :seq_q, :]
+        attn_mask = None if attn_mask is None else attn_mask[..., :seq_q]
+    if attn_mask is not None:
+        keywords["mask" if attn_mask.dtype == torch.bool else "bias"] = _fold_mask(attn_mask, batch)
+
+    rate = scalars.loose_number("dropout_p", dropout_p)
+    out = attention(
+        _fold(q, batch), _fold(k, batch), _fold(v, batch), dropout_p=0.0 if rate == 1 else rate,
+        scale=None if scale is None else scalars.loose_number("scale", scale), layout="bhsd", finite_padding=True,
+        **keywords,
+    )  # fmt: skip
+    if rank != 4:
+        out = out.view((*batch, *out.shape[1:])[-rank:])
+    if rate == 1:
+        out = out * 0
+    if query.is_contiguous() or not _torch_would_fuse(query, key, value, given_mask, rate, enable_gqa):
+        return out.contiguous()
+    return _laid_out_as(query, out)
+
+
+def _torch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, enable_gqa: bool) -> bool:
+    """PyTorch's fused kernels lay the output out as q is. Its math kernel makes it contiguous."""
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1):
+        return False
+    if not (q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2] and (enable_gqa or q.shape[1] == k.shape[1])):
+        return False
+    if not q.is_cpu:
+        return q.dtype != torch.float64
+    takes_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+    return takes_mask and dropout_p == 0 and q.shape[-1] == v.shape[-1]
+
+
+def _laid_out_as(query: Tensor, out: Tensor) -> Tensor:
+    is_sequence_major = query.stride(0) >= query.stride(2) >= query.stride(1) > 0  # as `out` already is
+    if is_sequence_major or out.shape != query.shape:
+        return out
+    return torch.empty_like(query, dtype=out.dtype).copy_(out)
+
+
+def _operand(name: str, x: Any) -> Tensor:
+    if check.floats(name, x, None).ndim < 2:
+        raise ValueError(f"{name} must be (..., seq, dim), but has shape {tuple(x.shape)}")
+    return x
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
+
+
+def _shared_batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    shapes = tuple(q.shape[:-3]), tuple(k.shape[:-3]), tuple(v.shape[:-3])
+    if shapes[0] == shapes[1] == shapes[2]:
+        return shapes[0]
+    batch = tuple(_broadcast_size(sizes) for sizes in zip(*shapes, strict=True))
+    if not all(_broadcasts(shape, batch) for shape in shapes):
+        raise ValueError(f"the batch axes of query, key and value must broadcast, but are {shapes}")
+    return batch
+
+
+def _broadcast_size(sizes: Sequence[int]) -> int:
+    for size in sizes:
+        if size != 1:
+            return size
+    return 1
+
+
+def _broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    return all(size == 1 or size == whole for size, whole in zip(shape, full, strict=True))
+
+
+def _match_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Give k and v one number of heads that divides q's."""
+    counts = heads, key_heads, value_heads = q.shape[-3], k.shape[-3], v.shape[-3]
+    if enable_gqa:
+        if not (check.divides(key_heads, heads) and check.divides(value_heads, heads)):
+            raise ValueError(f"the heads of key and value must divide those of query, but the three have {counts}")
+    elif not _broadcasts(counts, [_broadcast_size(counts)] * 3):
+        raise ValueError(f"query, key and value have {counts} heads: grouped heads need enable_gqa=True")
+    elif heads == 1:
+        q = _repeat_heads(q, _broadcast_size(counts))
+    if key_heads != value_heads:
+        shared = math.lcm(int(key_heads), int(value_heads))
+        k, v = _repeat_heads(k, shared), _repeat_heads(v, shared)
+    return q, k, v
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    if x.shape[-3] == 1 or x.shape[-3] == heads:
+        return x.expand(*x.shape[:-3], heads, -1, -1)
+    return x.repeat_interleave(heads // x.shape[-3], -3)
+
+
+def _check_causal_bias(bias: CausalBias, is_causal: bool, seq_q: int, seq_k: int) -> None:
+    if is_causal:
+        raise ValueError("attn_mask is a causal bias, so is_causal must be False")
+    if bias.variant == CausalVariant.LOWER_RIGHT and bias.seq_len_kv - bias.seq_len_q != seq_k - seq_q:
+        raise ValueError(
+            f"attn_mask is causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv}), but there are {seq_q} queries "
+            f"and {seq_k} keys"
+        )
+
+
+def _checked_mask(mask: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
+    if check.tensor("attn_mask", mask, device).dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attn_mask must be boolean or floating, but is {mask.dtype}")
+    if mask.ndim > len(scores) or not _broadcasts(mask.shape, scores[len(scores) - mask.ndim :]):
+        raise ValueError(f"attn_mask must broadcast to {scores}, but has shape {tuple(mask.shape)}")
+    if mask.is_floating_point() and check.is_autocasting(device):
+        mask = check.autocast(mask, torch.get_autocast_dtype(device.type))
+    return _with_rank(mask, len(scores))
+
+
+def _fold(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """x with one batch axis."""
+    return (x if x.shape[:-3] == batch else x.expand(*batch, -1, -1, -1)).flatten(0, -4)
+
+
+def _fold_mask(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
+    return mask.flatten(0, -4) if all(size == 1 for size in mask.shape[:-3]) else _fold(mask, batch)
