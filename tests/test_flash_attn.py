@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -100,6 +101,92 @@ def test_dropout_and_determinism_reach_the_backend(form):
     assert (problem.dropout_p, problem.deterministic) == (0.25, True)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_return_attn_probs_with_dropout_gives_the_lse_and_no_pattern(form):
+    inputs, packing = inputs_for(form)
+    torch.manual_seed(0)
+    out, lse, pattern = FORMS[form](*inputs, 0.25, None, True, (-1, -1), 0.0, None, False, True)
+    torch.manual_seed(0)
+    plain = FORMS[form](*inputs, 0.25, None, True)
+    assert_close((out, lse, pattern), (plain, reference(*inputs, **packing, causal=True)[1], out.new_empty(0)))
+    assert_close(torch.autograd.grad(out.sum(), inputs), torch.autograd.grad(plain.sum(), inputs))
+
+
+WINDOWS = {
+    "tensor": lambda left, right, device: torch.tensor([left, right], device=device),
+    "0-D sides": lambda left, right, device: tuple(torch.tensor([left, right], device=device)),
+    "1-D sides": lambda left, right, device: [torch.tensor([left], device=device), torch.tensor([right])],
+    "array": lambda left, right, _: np.array([left, right]),
+    "NumPy sides": lambda left, right, _: (np.int32(left), np.array(right)),
+}
+
+
+@pytest.mark.parametrize("sides", [(5, 2), (-3, 1)])
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_a_window_may_be_a_tensor_or_an_array(kind, sides, device):
+    window, meaning = WINDOWS[kind](*sides, device), (max(sides[0], -1), sides[1])
+    for form, call in FORMS.items():
+        inputs, packing = inputs_for(form)
+        assert_close(call(*inputs, 0.0, None, False, window), reference(*inputs, **packing, window=meaning)[0])
+    q, k, v = qkv(seq=3, keys=16, dtype=torch.float64)
+    assert_close(fa.flash_attn_with_kvcache(q, k, v, window_size=window), reference(q, k, v, window=meaning)[0])
+
+
+BOXES = {
+    "0-D tensor": torch.tensor,
+    "1-D tensor": lambda x: torch.tensor([x]),
+    "NumPy scalar": lambda x: np.array(x)[()],
+    "0-D array": np.array,
+}
+
+
+@pytest.mark.parametrize("box", BOXES.values(), ids=BOXES)
+def test_every_scalar_may_be_a_tensor_or_a_numpy_value(box):
+    q, k, v = qkv(dtype=torch.float64)
+    scoring = {"softmax_scale": 0.5, "causal": True, "softcap": 2.0}
+    training = scoring | {"dropout_p": 0.0, "deterministic": True, "return_attn_probs": True}
+    packed = training | {"max_seqlen_q": 28, "max_seqlen_k": 28}
+    flat, tables = [x.flatten(0, 1) for x in (q, k, v)], {"block_table": ints([0, 1], [0, 1], [1, 0], [0, 1])}
+    step = (q[:, :2], k.clone(), v.clone(), k[:, :2], v[:, :2], *doubles(2, 24, 8), ints(3, 9))
+    cache = scoring | {"rotary_interleaved": False, "num_splits": 2, "return_softmax_lse": True}
+    for function, tensors, more, numbers in [
+        (fa.flash_attn_func, (q, k, v), {}, training),
+        (fa.flash_attn_varlen_func, (*flat, OFFSETS, OFFSETS), {}, packed),
+        (fa.flash_attn_varlen_func, (flat[0], k, v, OFFSETS, OFFSETS), tables, packed),
+        (fa.flash_attn_with_kvcache, step, {}, cache),
+    ]:
+        boxed = {name: box(number) for name, number in numbers.items()}
+        assert_close(function(*tensors, **more, **boxed), function(*tensors, **more, **numbers))
+    packed, places, *_ = bert_padding.unpad_input(q, torch.ones(2, 24))
+    assert_close(bert_padding.pad_input(packed, places, box(2), box(24)), q)
+
+
+@pytest.mark.parametrize("length", [np.int64(9), torch.tensor(9)], ids=["NumPy", "tensor"])
+def test_one_length_may_stand_for_every_sequence(length):
+    q, k, v = qkv(seq=3, keys=16, dtype=torch.float64)
+    assert_close(fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=length), reference(q, k[:, :9], v[:, :9])[0])
+
+
+def test_none_is_false_and_false_is_zero():
+    q, k, v = qkv(dtype=torch.float64)
+    out = fa.flash_attn_func(q, k, v, False, causal=None, deterministic=None, return_attn_probs=None)
+    assert_close(out, reference(q, k, v)[0])
+
+
+def test_a_malformed_call_raises_flash_attns_error_and_attnhubs_in_one():
+    q, k, v = qkv()
+    for error, call in [
+        (TypeError, lambda: fa.flash_attn_func(q, k.double(), v)),
+        (TypeError, lambda: fa.flash_attn_func(q, k, v, window_size=torch.tensor([2.5, 1]))),
+        (TypeError, lambda: fa.flash_attn_func(q, k, v, window_size=torch.tensor([1, 2, 3]))),
+        (ValueError, lambda: fa.flash_attn_varlen_func(q, k, v, OFFSETS, OFFSETS, 28, 28)),
+        (ValueError, lambda: fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=25)),
+    ]:
+        with pytest.raises(error) as caught:
+            call()
+        assert isinstance(caught.value, RuntimeError)
+
+
 def test_a_row_without_keys_has_flash_attns_lse():
     out, lse, _ = fa.flash_attn_func(*qkv(seq=5, keys=2), causal=True, return_attn_probs=True)
     assert (out[:, :3] == 0).all() and (lse[..., :3] == torch.inf).all() and lse[..., 3:].isfinite().all()
@@ -111,6 +198,8 @@ def test_max_seqlen_may_be_a_tensor(device):
     longest = offsets.diff().max()
     expected = fa.flash_attn_varlen_func(q, k, v, offsets, offsets, 28, 28)
     assert torch.equal(fa.flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest), expected)
+    compiled = torch.compile(fa.flash_attn_varlen_func, fullgraph=True, backend="eager")
+    assert_close(compiled(q, k, v, offsets, offsets, longest, longest), expected)
 
 
 def test_autocast_leaves_half_types_alone():
@@ -199,8 +288,6 @@ def test_the_cache_call_runs_outside_no_grad_but_has_no_backward():
 
 def test_what_cannot_be_honoured_raises():
     q, k, v = qkv()
-    with pytest.raises(attnhub.UnsupportedError, match="dropout pattern"):
-        fa.flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
     with pytest.raises(attnhub.UnsupportedError, match="block_table"):
         fa.flash_attn_varlen_func(q[0], k, v, ints(0, 24), ints(0, 24), 24, 24, 0.1, block_table=ints([0]))
     with pytest.raises(ValueError, match=r"qkv must be \(batch, seq, 3, heads, dim\)"):

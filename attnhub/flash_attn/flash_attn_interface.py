@@ -9,11 +9,12 @@ from torch import Tensor
 
 from attnhub._api import attention, varlen_attention
 from attnhub._errors import UnsupportedError
-from attnhub.checks import scalars
 from attnhub.checks import tensors as check
-from attnhub.flash_attn import _cache
+from attnhub.flash_attn import _arguments, _cache
+from attnhub.integrations.errors import raising_runtime_errors
 
 
+@raising_runtime_errors
 def flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
     window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
@@ -21,14 +22,15 @@ def flash_attn_func(
 ) -> Any:  # fmt: skip
     """`attnhub.attention` for q (B, Sq, H, D) and k and v (B, Sk, Hk, D).
 
-    With `return_attn_probs` it gives the output, the LSE (B, H, Sq) and an empty tensor.
+    With `return_attn_probs` it gives the output, the LSE (B, H, Sq) and an empty tensor, with dropout too.
     """
-    keywords = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    keywords |= _training(dropout_p, deterministic, return_attn_probs)
+    keywords = _arguments.scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    keywords |= _arguments.training(dropout_p, deterministic, return_attn_probs)
     with _keeping_half_precision(q, k, v):
         return _results(attention(q, k, v, **keywords))
 
 
+@raising_runtime_errors
 def flash_attn_kvpacked_func(
     q: Tensor, kv: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
     window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
@@ -41,6 +43,7 @@ def flash_attn_kvpacked_func(
     )
 
 
+@raising_runtime_errors
 def flash_attn_qkvpacked_func(
     qkv: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
     window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, alibi_slopes: Tensor | None = None,
@@ -53,6 +56,7 @@ def flash_attn_qkvpacked_func(
     )
 
 
+@raising_runtime_errors
 def flash_attn_varlen_func(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -64,24 +68,27 @@ def flash_attn_varlen_func(
     With `block_table`, k and v are a paged cache (pages, page size, Hk, D), and there is no backward pass.
     With `return_attn_probs` it gives the output, the LSE (H, query tokens) and an empty tensor.
     """
-    scoring = _scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    training = _training(dropout_p, deterministic, return_attn_probs)
-    max_seqlen_q, max_seqlen_k = _on_host(max_seqlen_q), _on_host(max_seqlen_k)
+    scoring = _arguments.scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    training = _arguments.training(dropout_p, deterministic, return_attn_probs)
+    longest_q = _arguments.length_bound("max_seqlen_q", max_seqlen_q, _tokens("q", q))
     if block_table is None:
-        lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        longest_k = _arguments.length_bound("max_seqlen_k", max_seqlen_k, _tokens("k", k))
+        lengths = cu_seqlens_q, cu_seqlens_k, longest_q, longest_k
         with _keeping_half_precision(q, k, v):
             return _results(varlen_attention(q, k, v, *lengths, **scoring | training))
     if training["dropout_p"]:
         raise UnsupportedError(f"dropout_p={dropout_p} cannot be combined with block_table, which is for inference")
-    key_counts = check.offsets("cu_seqlens_k", cu_seqlens_k, check.tensor("q", q, None).device).diff()
+    key_counts = check.offsets("cu_seqlens_k", cu_seqlens_k, q.device).diff()
+    longest = _arguments.length_bound("max_seqlen_k", max_seqlen_k, None)
     return _results(
         _cache.attend(
             q, k, v, cache_lengths=key_counts, page_table=block_table, cu_seqlens_q=cu_seqlens_q,
-            max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, return_lse=return_attn_probs, **scoring,
+            max_seqlen_q=longest_q, max_seqlen_k=longest, return_lse=training["return_lse"], **scoring,
         )
     )  # fmt: skip
 
 
+@raising_runtime_errors
 def flash_attn_varlen_kvpacked_func(
     q: Tensor, kv: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False,
@@ -96,6 +103,7 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+@raising_runtime_errors
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, dropout_p: float = 0.0, softmax_scale: float | None = None,
     causal: bool = False, window_size: Sequence[int] = (-1, -1), softcap: float = 0.0,
@@ -109,6 +117,7 @@ def flash_attn_varlen_qkvpacked_func(
     )  # fmt: skip
 
 
+@raising_runtime_errors
 def flash_attn_with_kvcache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
     rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None, cache_seqlens: int | Tensor | None = None,
@@ -122,42 +131,22 @@ def flash_attn_with_kvcache(
     Sequence b uses row `cache_batch_idx[b]` of the caches, or the pages in `block_table[b]`, or else row b. Without
     `cache_seqlens` every slot counts. `num_splits` is a hint on speed that each backend settles for itself.
     """
-    scalars.integer("num_splits", num_splits)
+    _arguments.integer("num_splits", num_splits)
+    returns_lse = _arguments.flag("return_softmax_lse", return_softmax_lse)
     k_cache, v_cache, table = _cache.locate_sequences(q, k_cache, v_cache, cache_batch_idx, block_table)
     if cache_seqlens is None:
         if k is not None:
             raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
         cache_seqlens = _cache.slots_per_sequence(k_cache, table)
+    elif isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim == 0:
+        cache_seqlens = cache_seqlens.to(q.device).expand(q.shape[0])
     result = _cache.attend(
         q, k_cache, v_cache, cache_lengths=cache_seqlens, cache_starts=cache_leftpad, page_table=table, k_new=k,
-        v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved,
-        return_lse=return_softmax_lse, **_scoring(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
+        rotary_interleaved=_arguments.flag("rotary_interleaved", rotary_interleaved), return_lse=returns_lse,
+        **_arguments.scoring(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )  # fmt: skip
-    return _results(result)[:2] if return_softmax_lse else result
-
-
-def _scoring(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any) -> dict[str, Any]:
-    """flash-attn reads any negative window side as open, and any cap up to 0 as none."""
-    if isinstance(window_size, tuple | list):
-        window_size = [max(scalars.integer("each side of window_size", side), -1) for side in window_size]
-    return {
-        "scale": None if softmax_scale is None else scalars.number("softmax_scale", _on_host(softmax_scale)),
-        "causal": causal,
-        "window": window_size,
-        "softcap": None if softcap is None else max(scalars.number("softcap", softcap), 0.0),
-        "alibi_slopes": alibi_slopes,
-    }
-
-
-def _training(dropout_p: Any, deterministic: Any, return_attn_probs: Any) -> dict[str, Any]:
-    rate, returns_lse = scalars.dropout_rate(dropout_p), scalars.flag("return_attn_probs", return_attn_probs)
-    if returns_lse and rate > 0:
-        raise UnsupportedError(
-            f"return_attn_probs=True with dropout_p={rate} asks for flash-attn's own dropout pattern, which attnhub "
-            "cannot give. For the LSE alone, call attnhub.attention or varlen_attention with return_lse=True"
-        )
-    # False is flash-attn's default rather than a wish, so torch's global setting still counts.
-    return {"dropout_p": rate, "deterministic": deterministic or None, "return_lse": returns_lse}
+    return _results(result)[:2] if returns_lse else result
 
 
 def _results(result: Tensor | tuple[Tensor, Tensor]) -> Any:
@@ -167,9 +156,8 @@ def _results(result: Tensor | tuple[Tensor, Tensor]) -> Any:
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), out.new_empty(0)
 
 
-def _on_host(value: Any) -> Any:
-    """flash-attn takes a tensor where it wants a number, and waits for it. Callers pass `lengths.max()`."""
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad else value
+def _tokens(name: str, packed: Tensor) -> int:
+    return check.operand(name, packed, ("tokens", "heads", "dim"), None).shape[0]
 
 
 def _unstack(name: str, stacked: Tensor, *leading: str) -> tuple[Tensor, ...]:
