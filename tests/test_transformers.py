@@ -39,6 +39,12 @@ MODELS = {
     ),
     "bert": (transformers.AutoModelForMaskedLM, ENCODER | {"vocab_size": 50}),
     "modernbert": (transformers.AutoModelForMaskedLM, ENCODER | {"local_attention": 4}),
+    "distilbert": (
+        transformers.AutoModelForMaskedLM,
+        {"vocab_size": 50, "dim": 32, "hidden_dim": 32, "n_layers": 2, "n_heads": 2, "initializer_range": 0.15},
+    ),
+    "eurobert": (transformers.AutoModelForMaskedLM, DECODER),
+    "splinter": (transformers.AutoModel, ENCODER | {"vocab_size": 50, "question_token_id": 1}),
     "vit": (transformers.AutoModelForImageClassification, ENCODER | {"image_size": 8, "patch_size": 2}),
     "t5": (
         transformers.AutoModelForSeq2SeqLM,
@@ -162,6 +168,76 @@ def test_packed_documents_become_offsets(name, way, device):
         inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets.clone(), "max_length_q": 10, "max_length_k": 10}
     for problem in compare(*pair(name, device), inputs, eager_inputs=documents_apart(name, ids, positions)):
         assert (problem.call, problem.batch, problem.seq_q) == ("packed", 5, 10)
+
+
+def packed_inputs(way, device="cpu"):
+    inputs = {"input_ids": tokens(device)[:1], "position_ids": torch.tensor(PACKED[:1], device=device)}
+    if way == "offsets":
+        offsets = torch.tensor([0, 3, 4, 12], dtype=torch.int32, device=device)
+        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 8, "max_length_k": 8}
+    return inputs
+
+
+def each_alone(model, inputs):
+    return torch.cat([model(input_ids=ids)[0] for ids in inputs["input_ids"].split([3, 1, 8], 1)], 1)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("way", ["positions", "offsets"])
+@pytest.mark.parametrize("name", ["modernbert", "bert", "distilbert", "eurobert", "splinter"])
+def test_an_encoder_gives_each_packed_document_what_it_gets_alone(name, way, compiled, device):
+    (ours, eager), inputs = pair(name, device), packed_inputs(way, device)
+    with attnhub.record() as decisions:
+        out = torch.compile(ours, fullgraph=True, backend="eager", disable=not compiled)(**inputs)[0]
+    assert_matches([out], [each_alone(eager, inputs)])
+    if name != "splinter" or not compiled:  # it makes a mask of ones, which compiled code cannot read
+        assert [decision._route.problem.call for decision in decisions] == ["packed"] * 2
+
+
+def test_a_packed_encoder_recomputes_with_its_documents():
+    (ours, eager), inputs = pair("modernbert"), packed_inputs("positions")
+    ours.train().gradient_checkpointing_enable()
+    outs = ours(inputs["input_ids"], None, position_ids=inputs["position_ids"]).logits, each_alone(eager, inputs)
+    gradients = [
+        torch.autograd.grad(x.sin().sum(), model.parameters()) for x, model in zip(outs, (ours, eager), strict=True)
+    ]
+    assert_matches([outs[0], *gradients[0]], [outs[1], *gradients[1]])
+
+
+def test_an_encoder_that_is_given_a_mask_reads_no_documents_from_positions():
+    """A pair of sentences may each count from 0, and must not depend on whether its batch has padding."""
+    inputs = packed_inputs("positions") | {"attention_mask": torch.ones(1, 12)}
+    assert {problem.call for problem in compare(*pair("modernbert"), inputs)} == {"dense"}
+
+
+def test_a_failed_pass_leaves_no_documents_behind():
+    (ours, eager), inputs = pair("modernbert"), packed_inputs("positions")
+    with pytest.raises(IndexError):
+        ours(**inputs | {"input_ids": torch.full((1, 12), 10**6)})
+    compare(ours, eager, {"input_ids": inputs["input_ids"]})
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("way", ["positions", "offsets"])
+@pytest.mark.parametrize("name", ["llama4_text", "doge"])
+def test_documents_stay_apart_under_a_dense_mask(name, way, use_cache):
+    (ours, eager), inputs = pair(name, attention_chunk_size=3), packed_inputs(way)
+    assert_matches([ours(**inputs, use_cache=use_cache).logits], [each_alone(eager, inputs)])
+
+
+def test_a_sparse_model_packs_by_offsets_and_refuses_positions_alone():
+    (ours, eager), inputs = pair("deepseek_v32"), packed_inputs("offsets")
+    assert_matches([ours(**inputs).logits], [each_alone(eager, inputs)])
+    with pytest.raises(ValueError, match="pass cu_seq_lens_q"):
+        ours(**packed_inputs("positions"))
+
+
+def test_padding_is_declared_finite():
+    inputs = {"input_ids": tokens(), "attention_mask": padding("left")}
+    ours, _ = pair("llama")
+    with attnhub.record() as decisions:
+        ours(**inputs), ours(**packed_inputs("offsets"))
+    assert [decision._route.problem.finite_padding for decision in decisions] == [True] * 4
 
 
 def test_positions_that_are_refilled_in_place_are_read_again():
@@ -384,11 +460,13 @@ def test_the_libraries_are_imported_only_on_registration():
 
 def test_smollm2_writes_the_same_text(device):
     from huggingface_hub import file_exists
+    from huggingface_hub.errors import OfflineModeIsEnabled
+    from huggingface_hub.utils import httpx
 
     name = "HuggingFaceTB/SmolLM2-135M"
     try:
         file_exists(name, "config.json")  # one request, where loading would retry for minutes
-    except Exception as error:
+    except (httpx.TransportError, OfflineModeIsEnabled) as error:
         pytest.skip(f"cannot reach {name} on the Hugging Face hub: {error!r}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
     prompts = ["The capital of France is", "Once upon a time, in a land far away, there"]

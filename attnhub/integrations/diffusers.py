@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from attnhub._errors import UnsupportedError
-from attnhub.integrations.sdpa import scaled_dot_product_attention
+from attnhub.integrations import versions
+from attnhub.integrations.sdpa_function import scaled_dot_product_attention
 
 _NAME = "attnhub"
 
@@ -19,6 +20,7 @@ _NAME = "attnhub"
 @functools.cache
 def register_diffusers() -> None:
     """Make `model.set_attention_backend("attnhub")` available. Further calls do nothing."""
+    versions.require("diffusers")
     from diffusers import ModelMixin
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 

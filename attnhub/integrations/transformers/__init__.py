@@ -2,6 +2,8 @@
 
 import functools
 
+from attnhub.integrations import versions
+
 __all__ = ["register_transformers"]
 
 _NAME = "attnhub"
@@ -10,6 +12,7 @@ _NAME = "attnhub"
 @functools.cache
 def register_transformers() -> None:
     """Make `attn_implementation="attnhub"` available. Call it before loading a model; further calls do nothing."""
+    versions.require("transformers")
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from attnhub.integrations.transformers import layers, masks, models, patterns

@@ -9,7 +9,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attnhub._api import attention, kvcache_attention, varlen_attention
 from attnhub._errors import UnsupportedError
-from attnhub.integrations.transformers import packing
+from attnhub.integrations.transformers import forward_pass, packing
 from attnhub.integrations.transformers.masks import LazyMask
 from attnhub.integrations.transformers.models import is_made_for_eager_only
 from attnhub.integrations.transformers.plans import Plan
@@ -48,12 +48,14 @@ def attend(
         if isinstance(attention_mask, LazyMask) and plan.cache_lengths is not None:
             plan, dense = Plan(), attention_mask.dense()
     if indices is not None:  # some releases of transformers fold them into the mask, and some do not
+        _refuse_selection_across_documents(module, q.shape[0])
         dense = _only_selected(dense, indices, k.shape[1] if plan.keys is None else plan.keys)
     if plan.keys is not None:
         k, v = k[:, : plan.keys], v[:, : plan.keys]
         position_bias = None if position_bias is None else position_bias[..., : plan.keys]
 
-    options: dict[str, Any] = {"window": (plan.left, plan.right), **scoring, **training}
+    # The model computes its padding like any token, and its static caches start as zeros.
+    options: dict[str, Any] = {"window": (plan.left, plan.right), "finite_padding": True, **scoring, **training}
     mask, bias = plan.padding.mask, None if position_bias is None else _with_four_axes(position_bias)
     documents = _documents(plan, q, k, keywords)
     if documents is not None:
@@ -75,6 +77,18 @@ def _refuse_what_would_be_dropped(module: torch.nn.Module, keywords: dict[str, A
         )
     if keywords.get("output_attentions") and not torch.compiler.is_compiling():
         warnings.warn('attnhub returns no attention weights: use attn_implementation="eager" for them', stacklevel=3)
+
+
+def _refuse_selection_across_documents(module: torch.nn.Module, batch: int) -> None:
+    """An indexer learns of documents only from offsets. Without them it has spent its choices on other documents."""
+    noted = forward_pass.packing_for(getattr(module, "config", None))
+    if noted is None or noted.offsets is not None or noted.position_ids is None:
+        return
+    message = "position_ids restart, but this model chooses each token's keys from the whole row: pass cu_seq_lens_q"
+    if is_tracing(noted.position_ids):
+        _assert_on_device(~packing.restarts(noted.position_ids).any(), message)
+    elif packing.from_positions(noted.position_ids, batch, may_reuse=True) is not None:
+        raise ValueError(message)
 
 
 def _plan_or_tensor(

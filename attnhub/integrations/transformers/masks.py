@@ -9,7 +9,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from attnhub._errors import UnsupportedError
-from attnhub.integrations.transformers import packing, patterns
+from attnhub.integrations.transformers import forward_pass, packing, patterns
 from attnhub.integrations.transformers.plans import Plan, make_plan
 
 # Model types that apply logic to their mask, so that eager attention's additive one comes out inverted.
@@ -37,9 +37,16 @@ def make_mask(
 ) -> "Tensor | LazyMask":
     if isinstance(attention_mask, LazyMask):  # `generate` made it ahead of the model's forward pass
         return attention_mask
-    is_eager = not is_tracing()
-    if is_eager:
+    is_eager, noted = not is_tracing(), forward_pass.packing_for(config)
+    if is_eager and noted is None:
         packing.forget_positions()
+    pattern, documents = patterns.recognise(mask_function), None
+    if noted is not None and q_length == kv_length:
+        ids, documents = _unseen_documents(noted, pattern, batch_size, q_length)
+        if ids is not None:
+            mask_function = _within_documents(mask_function, ids.to(device))
+            if pattern is not None and documents is None:
+                pattern = pattern._replace(document_ids=ids)
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # a static cache advances it in place before the layer attends
     recipe = {
@@ -49,12 +56,42 @@ def make_mask(
     }  # fmt: skip
     if getattr(config, "model_type", None) in NEEDS_BOOLEAN_MASK:
         return _build(recipe)
-    pattern, plan = patterns.recognise(mask_function), None
+    plan = None
     if pattern is not None:
         plan = make_plan(pattern, batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, device)
+    if plan is not None and documents is not None:
+        plan = plan._replace(documents=documents) if plan.padding.is_absent else None  # a model may find its own
     if plan is not None and is_eager:
         plan = plan._replace(shares_positions=True)
     return LazyMask(recipe, dtype, torch.device(device), plan, _build(recipe) if plan is None else None)
+
+
+def _unseen_documents(
+    noted: forward_pass.Packing, pattern: patterns.Pattern | None, batch: int, seq: int
+) -> tuple[Tensor | None, packing.Documents | None]:
+    """The documents that the model left out of its mask: each token's number and, if they are at hand, offsets."""
+    positions, offsets = noted.position_ids, noted.offsets
+    if pattern is not None and pattern.document_ids is not None:
+        return None, None
+    if offsets is not None:
+        return packing.ids_from_offsets(offsets, batch, seq), packing.Documents(offsets, offsets, seq, seq)
+    if positions is None or positions.shape[1] != seq or positions.shape[0] not in (1, batch):
+        return None, None
+    if is_tracing(positions):
+        # Causal models always get positions, and would pay for the search. Their layers assert that there is no need.
+        is_causal = pattern is not None and pattern.right == 0
+        return None if is_causal else packing.ids_from_positions(positions, batch), None
+    documents = packing.from_positions(positions, batch, may_reuse=True)
+    return None if documents is None else packing.ids_from_positions(positions, batch), documents
+
+
+def _within_documents(function: patterns.MaskFunction, ids: Tensor) -> patterns.MaskFunction:
+    apart = masking_utils.packed_sequence_mask_function(ids)
+    if not patterns.is_chunked_by_row(function):
+        return masking_utils.and_masks(function, apart)
+    ids = ids.contiguous()
+    places = torch.arange(ids.shape[1], device=ids.device) - torch.searchsorted(ids, ids)
+    return masking_utils.and_masks(lambda b, head, q, k: function(b, head, places[b, q], places[b, k]), apart)
 
 
 def _build(recipe: dict[str, Any]) -> Tensor:

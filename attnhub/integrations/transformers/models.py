@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from attnhub._errors import UnsupportedError
+from attnhub.integrations.transformers import forward_pass
 
 _eager_only_files: set[str] = set()
 
@@ -68,6 +69,7 @@ def _admit(model_class: type, name: str) -> None:
     for _, label, table in members:
         if label.endswith("ATTENTION_CLASSES") and isinstance(table, dict) and "eager" in table:
             table.setdefault(name, functools.partial(_refuse, "a part of this model", table["eager"]))
+    forward_pass.watch(model_class, name)
     # A model from elsewhere may rely on `is_causal` without declaring a thing.
     if not any(getattr(own, flag, False) for own in own_classes for flag in ("_supports_sdpa", "_supports_flash_attn")):
         _eager_only_files.update(home for home in homes if home.startswith("transformers.models."))

@@ -28,6 +28,14 @@ def from_ids(document_ids: Tensor) -> Documents:
     return _from_boundaries(document_ids[:, 1:] != document_ids[:, :-1])
 
 
+def ids_from_offsets(offsets: Tensor, batch: int, seq: int) -> Tensor:
+    return _document_of_each_token(offsets, batch * seq).view(batch, seq)
+
+
+def ids_from_positions(position_ids: Tensor, batch: int) -> Tensor:
+    return torch.nn.functional.pad(restarts(position_ids).cumsum(1), (1, 0)).expand(batch, -1)
+
+
 def restarts(position_ids: Tensor) -> Tensor:
     """(B, S - 1): whether each token after the first is back at its row's lowest position."""
     return position_ids[:, 1:] == position_ids.amin(1, keepdim=True)
@@ -52,7 +60,8 @@ def from_positions(position_ids: Tensor, batch: int, may_reuse: bool) -> Documen
 def forget_positions() -> None:
     """Called as a forward pass starts, since the caller may have refilled the tensor."""
     global _last_read
-    _last_read = None
+    if not torch.compiler.is_compiling():
+        _last_read = None
 
 
 def _from_boundaries(boundaries: Tensor) -> Documents:

@@ -15,6 +15,7 @@ MaskFunction = Callable[..., Any]
 
 _FACTORIES = (
     "and_masks",
+    "chunked_overlay",
     "sliding_window_overlay",
     "sliding_window_bidirectional_overlay",
     "packed_sequence_mask_function",
@@ -55,13 +56,22 @@ def recognise(function: MaskFunction) -> Pattern | None:
     return pattern
 
 
+def is_chunked_by_row(function: MaskFunction) -> bool:
+    """Whether it has chunks that count from the start of the row, and not of each document."""
+    factory, arguments = _origin(function)
+    return factory == "chunked_overlay" or (factory == "and_masks" and any(map(is_chunked_by_row, arguments)))
+
+
+def _origin(function: MaskFunction) -> tuple[str, Any]:
+    return getattr(function, "attnhub_origin", ("", ()))
+
+
 def _recognise(function: MaskFunction) -> Pattern | None:
     if function is masking_utils.causal_mask_function:
         return Pattern(right=0)
     if function is masking_utils.bidirectional_mask_function:
         return Pattern()
-    origin: tuple[str, Any] = getattr(function, "attnhub_origin", ("", ()))
-    factory, arguments = origin
+    factory, arguments = _origin(function)
     if factory == "and_masks":
         return _intersection([_recognise(part) for part in arguments])
     if factory == "sliding_window_overlay" and arguments[0] > 0:
