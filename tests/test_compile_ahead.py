@@ -138,9 +138,27 @@ def test_shared_memory_alone_keeps_paged_decoding_to_two_programs_an_sm(compiler
     assert SHARED_MEMORY["sm_90"] * 1024 // shared == 2
 
 
+# The bytes of stack that each kernel may spill to, by the wider head dim: the most that Triton 3.6 or 3.9 takes. Any
+# other kernel may spill nothing.
+SPILLS = {
+    "forward_kernel": {64: 24, 128: 48, 192: 64, 256: 96},
+    "backward_kernel": {64: 80},
+    "wide_queries_kernel": {256: 32},
+    "wide_keys_kernel": {192: 96},
+}
+SPILLS_WITH_SOFTCAP = {
+    "forward_kernel": {128: 32, 256: 136},
+    "backward_kernel": {128: 176},
+    "wide_queries_kernel": {256: 56},
+    "wide_keys_kernel": {256: 48},
+}
+
+
 def assert_hopper_builds_well(compiler, case):
     kernels = compiler(compile_ahead.build, "triton-hopper", "sm_90", case)
     assert_fit(kernels, "sm_90")
+    budgets, widest = SPILLS_WITH_SOFTCAP if case.softcap else SPILLS, max(case.dim, case.dim_v or 0)
+    assert [k for k in kernels if k["spill"] > budgets.get(k["kernel"], {}).get(widest, 0)] == []
     products = [k for k in kernels if k["matrix"]]
     assert [k for k in products if k["matrix"] != "wgmma.mma_async" or k["serialised"]] == []
     assert [k for k in products if k["idle_barriers"]] == []

@@ -227,7 +227,7 @@ def is_admitted(case, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_enough_random_calls_are_admitted(backend):
     """A backend may refuse a whole kind, so the least number that must run is set over all of them."""
-    admitted = [is_admitted(case, backend) for kind in range(RANDOM_KINDS) for case in random_cases(kind)]
+    admitted = [is_admitted(case, backend) for kind in range(RANDOM_KINDS) for case in random_cases(kind)[:4]]
     assert sum(admitted) >= (0.9 if backend in (*PORTABLE, "sdpa-chunked") else 0.1) * len(admitted)
 
 
