@@ -1,13 +1,14 @@
 """The benchmark's counts of work and its float64 sample, against direct computation."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
 from attnhub._inspection import checked_call
-from attnhub.bench import work
+from attnhub.bench import accuracy, work
 from attnhub.bench.accuracy import sample_truth
 from attnhub.bench.compare import Measurement
 from attnhub.bench.workloads import Call
@@ -73,25 +74,33 @@ def test_bytes_count_the_keys_and_values_that_are_read(name, keys):
 
 
 @pytest.mark.parametrize("case", (CASES | WITH_SCORES).values(), ids=CASES | WITH_SCORES)
-def test_the_sample_is_a_part_of_the_whole_float64_result(case):
+def test_the_sample_is_a_part_of_the_whole_float64_result(case, monkeypatch):
+    monkeypatch.setattr(accuracy, "_SCORES_AT_ONCE", 0)  # the smallest blocks of rows, of which these have two
     problem, call = make(case)
-    q = call.q.double().requires_grad_()
-    out = reference(q, call.k.double(), call.v.double(), **in_float64(call.keywords))[0]
+    inputs = [x.double().requires_grad_() for x in call[:3]]
+    out = reference(*inputs, **in_float64(call.keywords))[0]
+    sample = sample_truth(problem, call, None)
+    assert sample.parts["the output"].truth.count_nonzero() >= 3 * 2 * 16
+    assert sample.error(out) < 1e-12
+    assert sample.error(out * 1.01) == pytest.approx(0.01)
+    if problem.call == "cache":
+        return
+
     d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
-    (dq,) = torch.autograd.grad(out, q, d_out.double())
-
+    dq, dk, dv = torch.autograd.grad(out, inputs, d_out.double())
     sample = sample_truth(problem, call, d_out)
-    assert sample.out.count_nonzero() >= 3 * 2 * 16
-    assert sample.error(out, dq) < 1e-12
-    assert sample.error(out * 1.01, dq) == pytest.approx(0.01)
-    assert sample.error(out, dq * 0.97) == pytest.approx(0.03)
-    assert sample_truth(problem, call, None).error(out, None) < 1e-12
+    assert sample.error(out, (dq, dk, dv)) < 1e-12
+    errors = sample.errors(out * 1.01, (dq * 0.97, dk * 1.05, dv * 0.93))
+    assert errors == pytest.approx({"the output": 0.01, "dq": 0.03, "dk": 0.05, "dv": 0.07})
 
 
-def test_nan_is_never_a_small_error():
+@pytest.mark.parametrize("at", range(4))
+def test_nan_is_never_a_small_error(at):
     problem, call = make(DENSE)
-    out = reference(*call[:3], **call.keywords)[0]
-    assert not sample_truth(problem, call, out).error(out, call.q * torch.nan) < 1
+    results = [reference(*call[:3], **call.keywords)[0], *call[:3]]
+    sample = sample_truth(problem, call, results[0])
+    results[at] = results[at] * torch.nan
+    assert math.isnan(sample.error(results[0], results[1:]))
 
 
 @pytest.mark.parametrize("case", WITHOUT_SAMPLE.values(), ids=WITHOUT_SAMPLE)

@@ -1,11 +1,13 @@
 """Choosing a backend, and asking what was or would be chosen."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
 
 import attnhub
@@ -213,15 +215,63 @@ def test_a_decision_reads_well():
     decision = on_a100("-fa3", grad=True, softcap=30.0, dropout_p=0.25)
     assert isinstance(decision, attnhub.Decision)
     assert decision.forward not in decision.rejected
+    assert decision.outranked == ["sdpa-chunked"]
     lines = str(decision).splitlines()
-    assert lines[:3] == [
+    assert lines[:4] == [
         "dense bfloat16 B2 Sq1024 Sk1024 H8/8 D64 on A100 (sm_80)",
         "forward: triton-cuda, backward: triton-cuda (default)",
+        "outranked, best first: sdpa-chunked",
         "rejected:",
     ]
     assert "  fa3: left out by '-fa3'" in lines
-    assert "  sdpa-flash: does not support softcap=30.0" in lines
+    assert "  sdpa-cudnn, sdpa-efficient, sdpa-flash, xformers: does not support softcap=30.0" in lines
     assert repr(decision) == "Decision(forward='triton-cuda', backward='triton-cuda', basis='default')"
+
+
+def test_a_decision_on_a_cpu_is_short():
+    heading, *lines = str(attnhub.explain(*meta_qkv(), softcap=5.0, gpu="cpu")).splitlines()
+    assert heading.endswith(" on CPU")
+    assert lines[:-1] == ["forward: sdpa-chunked (default)", "rejected:", "  sdpa-cpu: does not support softcap=5.0"]
+    assert lines[-1].startswith("  fa2, fa2-rocm, fa3, ") and lines[-1].endswith(", xformers: for other hardware")
+
+
+@pytest.mark.parametrize("gpu", ["cpu", "t4", "a100", "h100", "mi300x"])
+@pytest.mark.parametrize("keywords", [{}, {"softcap": 5.0, "window": (9, 0), "deterministic": True}, SINKS])
+@pytest.mark.parametrize("dim", [64, 512])
+def test_a_decision_names_every_backend_and_no_reason_twice(gpu, keywords, dim):
+    decision = attnhub.explain(*meta_qkv(dim=dim, grad=True), gpu=gpu, **keywords)
+    assert set(re.findall(r"[\w-]+", str(decision))) >= registry().records.keys()
+    lines = str(decision).partition("rejected:\n")[2].splitlines()
+    reasons = [reason for line in lines for reason in line.split(": ", 1)[1].split("; ")]
+    assert len(set(reasons)) == len(reasons) > 0
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("math", "plain PyTorch is 'sdpa-chunked'"),
+        ("eager", "plain PyTorch is 'sdpa-chunked'"),
+        ("paged|eager", "plain PyTorch is 'sdpa-chunked'"),
+        ("_native_math", "plain PyTorch is 'sdpa-chunked'"),
+        ("SDPBackend.MATH", "plain PyTorch is 'sdpa-chunked'"),
+        ("FLASH_ATTENTION", "flash kernel is 'sdpa-flash', and flash-attn's is 'fa2'"),
+        ("SDPBackend.CUDNN_ATTENTION", "is 'sdpa-cudnn'"),
+        ("TORCH_SDPA", "own kernels are 'sdpa'"),
+        ("kernels-community/flash-attn3", "is 'fa3'"),
+        ("kernels-community/flash-attn", "is 'fa2'"),
+        ("flex_attention", "does not run FlexAttention"),
+        ("sage", "has no such backend"),
+        ("atuo", "Did you mean 'auto'"),
+    ],
+)
+def test_another_librarys_name_leads_to_ours(text, hint):
+    with pytest.raises(ValueError, match=hint):
+        runs_on(backend=text)
+
+
+def test_pytorchs_enum_leads_to_our_name():
+    with pytest.raises(TypeError, match=r"must be a string .* plain PyTorch is 'sdpa-chunked'"):
+        attnhub.use_backend(SDPBackend.MATH)
 
 
 def test_the_backward_pass_is_chosen_only_where_a_gradient_is_needed():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnhub
-from attnhub.cli import main
+from attnhub.cli import bench, main
 from attnhub.conformance.worker import QUICK_CASES
 from attnhub.registry.records import registry
 from tests.helpers import meta_qkv, run_python
@@ -55,6 +55,10 @@ def test_help_lists_the_commands(command):
     assert all(name in out for name in ("info", "explain", "bench", "verify"))
 
 
+def test_the_version(command):
+    assert command("--version") == (0, f"attnhub {attnhub.__version__}\n", "")
+
+
 @pytest.mark.parametrize("gpu", [None, "h100", "mi300x"])
 def test_info_prints_the_capabilities(command, gpu):
     line, expected = "info" if gpu is None else f"info --gpu {gpu}", attnhub.capabilities(gpu)
@@ -70,7 +74,7 @@ def test_explain_prints_the_decision(command):
     assert command(line) == (0, f"{expected}\n", "")
     assert command(f"{line} --json").json() == {
         "forward": expected.forward, "backward": expected.backward, "basis": expected.basis,
-        "rejected": expected.rejected,
+        "outranked": expected.outranked, "rejected": expected.rejected,
     }  # fmt: skip
 
 
@@ -124,6 +128,8 @@ def test_a_call_that_the_chosen_backend_refuses_exits_with_its_reasons(command):
         ("bench --backend fa33", "Did you mean 'fa3'"),
         ("bench --workloads absent.toml", "absent.toml: No such file"),
         ("bench --workloads layers.toml stepp", "Did you mean 'step'"),
+        ("bench --workloads ~nobody.toml", "~nobody.toml: No such file"),
+        ("tune --backend fa3,-fa3", "leaves nothing to measure"),
         ("verify --backend fa33", "Did you mean 'fa3'"),
     ],
 )
@@ -173,6 +179,38 @@ def test_bench_prints_a_table_for_each_workload_that_is_named(command):
     assert "capped" not in out
     assert (out.count("TFLOP/s"), out.count("GB/s")) == (4, 2)
     assert out.count("Not timed in every pass (--json says why): fa2-rocm") == 2
+
+
+def test_bench_reads_and_draws_under_the_home_folder(command, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    (home := tmp_path / "home").mkdir()
+    (tmp_path / "layers.toml").rename(home / "layers.toml")
+    monkeypatch.setenv("HOME", str(home))
+    assert command("bench --workloads=~/layers.toml --rounds 1 --backend auto --plot=~/bench.PNG step").status == 0
+    assert (home / "bench.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_refuses_a_folder_for_its_picture_before_it_measures(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "bench.png").mkdir()
+    assert command(f"{BENCH} --plot bench.png") == (2, "", "attnhub: bench.png: Is a directory\n")
+
+
+def test_a_bench_that_is_stopped_reports_what_it_finished_and_keeps_an_earlier_picture(command, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    compare = bench.compare
+
+    def stopped_at_the_cache(call, *arguments):
+        if "cache_lengths" in call.keywords:
+            raise KeyboardInterrupt
+        return compare(call, *arguments)
+
+    monkeypatch.setattr(bench, "compare", stopped_at_the_cache)
+    (tmp_path / "bench.svg").write_text("earlier")
+    status, out, _ = command(f"{BENCH} --json --plot bench.svg")
+    assert status == 130
+    assert {row["workload"] for row in json.loads(out)["results"]} == {"[red]tiny[/red]", "capped"}
+    assert (tmp_path / "bench.svg").read_text() == "earlier"
 
 
 PLUGINS = """

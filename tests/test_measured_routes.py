@@ -88,6 +88,35 @@ class TestRanking:
         assert route(grad=False)[0] == "right"
         assert route()[0] == "left"
 
+    @pytest.mark.parametrize(
+        ("fields", "keywords"),
+        [
+            ({"softcap": 5.0}, {"softcap": 5.0}),
+            ({"window": (3, 0)}, {"window": (3, 0)}),
+            ({"sinks": True}, {"sinks": torch.zeros(4)}),
+            ({"deterministic": True}, {"deterministic": True}),
+        ],
+    )
+    def test_a_backend_never_measured_with_a_feature_does_not_win_on_an_estimate(self, routes, fields, keywords):
+        plain, featured = point(24, left=(1, 1), right=(50, 50)), point(24, right=(60, 60))
+        write(routes, plain, featured.model_copy(update={"call": featured.call.model_copy(update=fields)}))
+        assert route() == ("left", "left", "measured")
+        assert route(**keywords) == ("right", "right", "measured")
+        assert route(**keywords, backend="-right") == ("left", "left", "default")
+
+    def test_a_table_without_a_feature_says_nothing_of_it(self, routes):
+        write(routes, point(24, left=(50, 50), right=(1, 1)))
+        assert route(softcap=5.0) == ("left", "left", "default")
+
+    def test_a_decision_says_by_how_much_the_others_lost(self, routes):
+        write(routes, point(24, left=(1000, 1000), right=(2000, 3000)))
+        assert str(attnhub.explain(*qkv(grad=True), backend="-triton")).splitlines()[1:5] == [
+            "forward: left, backward: left (measured)",
+            "outranked, with the estimated time against the chosen:",
+            "  right: 2.00x forward, 3.00x backward",
+            "  sdpa-cpu, sdpa-chunked: never measured on such a call",
+        ]
+
     def test_a_forced_choice_stands(self, routes):
         write(routes, point(24, left=(10, 10), right=(99, 99)))
         assert route(backend="right") == route(backend="right,left") == ("right", "right", "forced")
@@ -193,7 +222,6 @@ def test_format_1_opens_whichever_attnhub_wrote_it(routes, dress):
         (lambda text: text.replace("10.0,", "-1,"), "greater than 0"),
         (lambda text: text.replace("10.0,", "NaN,"), "points.0.times"),
         (lambda text: text[: text.index("\n")] + "]}", "holds no times"),
-        (lambda text: text + " " * files.MAX_BYTES, "larger than the limit"),
     ],
 )
 def test_a_bad_table_gives_one_warning_and_the_shipped_routes(routes, spoil, words):
@@ -202,6 +230,38 @@ def test_a_bad_table_gives_one_warning_and_the_shipped_routes(routes, spoil, wor
         found = {route(seq, grad=False) for seq in (24, 25, 26)}
     assert found == {("sdpa-cpu", None, "default")}
     assert len(caught) == 1 and str(routes) in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("~routes.json", "No such file"),
+        ("~nobody-at-all/routes.json", "No such file"),
+        (".", "Is a directory"),
+        ("x" * 5000, "name too long"),
+        ("checkpoint.pt", "larger than the limit of 256 MiB"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_variable_that_names_no_table_gives_one_warning(stage, monkeypatch, tmp_path, name, words):
+    monkeypatch.chdir(tmp_path)
+    with open("checkpoint.pt", "wb") as stream:
+        stream.truncate(2**40)  # sparse
+    monkeypatch.setenv("ATTNHUB_ROUTES", name)
+    with pytest.warns(attnhub.RoutesWarning, match=words) as caught:
+        assert {route(seq, grad=False) for seq in (24, 25, 99)} == {("sdpa-cpu", None, "default")}
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("ATTNHUB_ROUTES", "~/cache/attnhub/routes-cpu.json"), ("XDG_CACHE_HOME", "~/cache")]
+)
+def test_a_variable_may_start_at_the_home_folder(stage, monkeypatch, tmp_path, variable, value):
+    (tmp_path / "cache" / "attnhub").mkdir(parents=True)
+    (tmp_path / "cache" / "attnhub" / "routes-cpu.json").write_text(with_versions(FORMAT_1))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, value)
+    assert route(grad=False) == ("sdpa-chunked", None, "measured")
 
 
 def test_effects_that_were_measured_apart_add_up():
@@ -258,6 +318,12 @@ class TestShippedTable:
     def test_only_hopper_uses_it(self):
         bases = {gpu: attnhub.explain(*meta_qkv(), gpu=gpu).basis for gpu in ("h100", "a100", "b200", "mi300x")}
         assert bases == {"h100": "measured", "a100": "default", "b200": "default", "mi300x": "default"}
+
+    @pytest.mark.parametrize("dim", [64, 128, 256])
+    def test_softcap_goes_to_backends_that_were_measured_with_it(self, table, dim):
+        measured = {name for point in table.points if point.call.softcap for name in point.times}
+        decision = attnhub.explain(*meta_qkv(1, 4096, 32, dim, grad=True), causal=True, softcap=50.0, gpu="h100")
+        assert {decision.forward, decision.backward} <= measured and decision.basis == "measured"
 
     def test_the_unseen_shapes_are_unseen(self):
         seen = {*default_grid(), *load_suite(None, torch.device("cuda"), []).values()}

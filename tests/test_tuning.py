@@ -15,6 +15,7 @@ from attnhub.bench.workloads import Workload
 from attnhub.cli import app
 from attnhub.plugin import Forward
 from attnhub.routing import recording, stored
+from tests.fakes import forget_routing
 from tests.helpers import ints, qkv, run_python
 
 CPU = torch.device("cpu")
@@ -104,6 +105,93 @@ def test_the_tuner_trusts_no_time_of_a_wrong_backend(stage, dropout):
     assert [(fault.backend, fault.kind) for fault in faults] == [("wrong", WrongResult)]
 
 
+def spoil(backend, gradient):
+    backward = backend.backward
+
+    def spoilt(*arguments):
+        gradients = backward(*arguments)
+        return gradients._replace(**{gradient: getattr(gradients, gradient) * 1.1})
+
+    backend.backward = spoilt
+
+
+@pytest.mark.parametrize("gradient", "qkv")
+@pytest.mark.parametrize("sizes", [{"seq": 200, "seq_k": 9}, {"lengths": (5, 150), "causal": True}])
+def test_the_tuner_checks_all_three_gradients(stage, gradient, sizes):
+    spoil(stage.add_backend("wrong"), gradient)
+    point, faults = measure(Workload(**sizes, heads=(4, 2), dim=16), ["wrong", "sdpa-chunked"], CPU)
+    assert set(point.times) == {"sdpa-chunked"}
+    assert [(fault.backend, fault.kind) for fault in faults] == [("wrong", WrongResult)]
+    assert f"the relative error of d{gradient} is 0." in faults[0].words
+
+
+def test_the_tuner_finds_a_sum_that_leaves_early_queries_out(stage):
+    wrong = stage.add_backend("wrong")
+    backward = wrong.backward
+    is_late = (torch.arange(400) >= 200)[:, None, None]
+    wrong.backward = lambda problem, tensors, saved, d_out, d_lse: backward(
+        problem, tensors, saved, d_out * is_late, d_lse
+    )
+    (fault,) = measure(Workload(seq=400, seq_k=9, heads=(2, 1), dim=16), ["wrong"], CPU).faults
+    assert "error of dk" in fault.words
+
+
+def test_the_tuner_finds_a_sum_kept_in_16_bits(stage):
+    wrong = stage.add_backend("wrong")
+    backward = wrong.backward
+
+    def four_queries_at_a_time(problem, tensors, saved, d_out, d_lse):
+        weights = (tensors.q[0, :, 0].float() @ tensors.k[0, :, 0].float().T * problem.scale).softmax(-1)
+        dv = torch.zeros_like(tensors.v)
+        for rows, d_rows in zip(weights.split(4), d_out[0, :, 0].float().split(4), strict=True):
+            dv[0, :, 0] += rows.T @ d_rows
+        return backward(problem, tensors, saved, d_out, d_lse)._replace(v=dv)
+
+    wrong.backward = four_queries_at_a_time
+    point, faults = measure(Workload(seq=4096, seq_k=9, heads=(1, 1), dim=16), ["wrong", "sdpa-chunked"], CPU)
+    assert set(point.times) == {"sdpa-chunked"} and "error of dv" in faults[0].words
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("sizes", [{"seq": 2**15, "seq_k": 1}, {"seq": 300, "window": (0, 0)}])
+def test_a_gradient_that_is_truly_zero_or_huge_makes_no_backend_wrong(dtype, sizes):
+    point, faults = measure(Workload(**sizes, heads=(4, 1), dim=8, dtype=dtype), ["sdpa-chunked"], CPU)
+    assert (set(point.times), faults) == ({"sdpa-chunked"}, [])
+
+
+@pytest.mark.parametrize("gradient", "qkv")
+def test_benchmark_reports_the_error_of_all_three_gradients(stage, gradient):
+    spoil(stage.add_backend("wrong"), gradient)
+    errors = {each.mode: each.error for each in attnhub.benchmark(*qkv(), backend="wrong").measurements}
+    assert errors == pytest.approx({"forward": 0, "training": 0.1}, abs=1e-5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the command measures the GPU if there is one")
+def test_a_backend_that_was_wrong_gets_no_call_until_it_is_measured_right(stage, tmp_path, monkeypatch):
+    def tune(*options):
+        status = CliRunner().invoke(app, ["tune", "--calls", str(tmp_path / "calls.json"), *options]).exit_code
+        forget_routing()
+        return status
+
+    def on_an_unmeasured_call(**keywords):
+        return attnhub.explain(*qkv(1, 4096, 1, 256), softcap=5.0, **keywords)
+
+    spoil(wrong := stage.add_backend("wrong"), "v")
+    with attnhub.record(save=tmp_path / "calls.json"):
+        attnhub.attention(*qkv())
+    monkeypatch.setenv("ATTNHUB_ROUTES", str(tmp_path / "routes.json"))
+    for options, status in (["--backend", "wrong"], 1), ([], 1), (["--backend", "sdpa"], 0):
+        assert tune(*options) == status
+        assert on_an_unmeasured_call().forward == "sdpa-chunked"
+        assert on_an_unmeasured_call().rejected["wrong"] == [
+            "`attnhub tune` found it wrong (on dense float32 B2 Sq24 Sk24 H4/4 D32, the relative error of dv is 0.1)"
+        ]
+    assert on_an_unmeasured_call(backend="wrong").forward == "wrong"
+    del wrong.backward
+    assert tune() == 0
+    assert on_an_unmeasured_call().forward == "wrong"
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the command measures the GPU if there is one")
 def test_a_backend_that_is_wrong_on_one_call_keeps_no_time_on_any(stage, tmp_path):
     wrong = stage.add_backend("wrong")
@@ -122,6 +210,13 @@ def test_a_backend_that_is_wrong_on_one_call_keeps_no_time_on_any(stage, tmp_pat
 def test_a_recorded_decoding_loop_is_tuned_at_a_few_of_its_lengths():
     steps = [Workload(cache=length, heads=(4, 4), dim=32) for length in range(1025, 2049)]
     assert [workload.cache for workload in distinct(steps)] == list(range(1152, 2049, 128))
+
+
+def test_packed_steps_and_growing_masks_are_tuned_at_a_few_of_their_sizes():
+    packed = [Workload(lengths=(1,) * count, heads=(4, 4), dim=32) for count in range(129, 257)]
+    masked = [Workload(seq=1, seq_k=count, mask=True, heads=(4, 4), dim=32) for count in range(129, 257)]
+    assert [len(workload.lengths) for workload in distinct(packed)] == list(range(144, 257, 16))
+    assert [workload.seq_k for workload in distinct(masked)] == list(range(144, 257, 16))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the command measures the GPU if there is one")

@@ -63,9 +63,9 @@ def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> l
         try:
             attend = BASELINES[name](problem, call) if name in BASELINES else _through_hub(name, call)
 
-            def step(attend: Attend = attend) -> tuple[Tensor, Tensor | None]:
+            def step(attend: Attend = attend) -> tuple[Tensor, tuple[Tensor, ...]]:
                 out = attend()
-                return out, torch.autograd.grad(out, leaves, d_out)[0] if leaves else None
+                return out, torch.autograd.grad(out, leaves, d_out)[:3] if leaves else ()
 
             for _ in range(REPEATS - 1 if leaves_a_choice else 0):  # lets the route settle
                 step()
@@ -128,7 +128,7 @@ def _route_of(decision: Decision) -> str:
 
 
 def _with_own_leaves(call: Call, mode: Mode) -> tuple[Call, list[Tensor]]:
-    """The call cut loose from any graph, and the tensors to differentiate, q first."""
+    """The call cut loose from any graph, and the tensors to differentiate, q, k and v first."""
     leaves: list[Tensor] = []
 
     def own(name: str, x: object) -> object:

@@ -1,6 +1,6 @@
 """The benchmark as a picture. It needs matplotlib."""
 
-from pathlib import Path
+import io
 
 from matplotlib.figure import Figure
 
@@ -9,7 +9,7 @@ from attnhub.bench.compare import Measurement
 _MARKERS = "sD^vP<>Xph*"
 
 
-def plot(results: dict[str, list[Measurement]], title: str, file: Path) -> None:
+def plot(results: dict[str, list[Measurement]], title: str, file_format: str) -> bytes:
     """A row a workload: a bar for the first contender and a mark for each other, relative to the best mark."""
     timed = {name: [found for found in each if found.ms] for name, each in results.items()}
     contenders = list(dict.fromkeys(found.backend for each in results.values() for found in each))
@@ -39,4 +39,6 @@ def plot(results: dict[str, list[Measurement]], title: str, file: Path) -> None:
     labels = [name for name in contenders if name in handles]
     figure.legend([handles[name] for name in labels], labels, loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(title)
-    figure.savefig(file, dpi=110)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=file_format, dpi=110)
+    return picture.getvalue()

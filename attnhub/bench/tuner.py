@@ -8,10 +8,10 @@ import torch
 from attnhub import _dispatch
 from attnhub._errors import UnsupportedError, summarize
 from attnhub._inspection import checked_call
-from attnhub._problem import Problem, coarsened
+from attnhub._problem import Problem
 from attnhub.bench import timing
 from attnhub.bench.accuracy import Sample, sample_truth
-from attnhub.bench.conversion import problem_of
+from attnhub.bench.conversion import likeness, problem_of
 from attnhub.bench.workloads import Call, Workload
 from attnhub.plugin import Forward, Gradients
 from attnhub.registry.vocabulary import Pass
@@ -41,12 +41,7 @@ class Measured(NamedTuple):
 
 def distinct(workloads: list[Workload]) -> list[Workload]:
     """One of each set that routing cannot tell apart. A recorded decoding loop has a new length at every step."""
-    return list({coarsened(problem_of(workload)): workload for workload in workloads}.values())
-
-
-def without(points: list[Point], backends: set[str]) -> list[Point]:
-    kept = ({name: own for name, own in point.times.items() if name not in backends} for point in points)
-    return [Point(call=point.call, times=times) for point, times in zip(points, kept, strict=True) if times]
+    return list({likeness(problem_of(workload)): workload for workload in workloads}.values())
 
 
 def measure(workload: Workload, backends: list[str], device: torch.device) -> Measured:
@@ -85,6 +80,9 @@ class _Trial:
     def __init__(self, call: Call) -> None:
         self.problem, self.tensors, self.options = checked_call(*call)
         self.d_out = torch.randn((*call.q.shape[:-1], self.problem.dim_v), dtype=call.q.dtype, device=call.q.device)
+        # With a mean, dv grows with every query, and a sum that is kept in 16 bits stalls. It must still fit float16.
+        terms = self.problem.seq_q * self.problem.heads // self.problem.kv_heads
+        self.d_out += min(1, torch.finfo(call.q.dtype).max / (8 * terms))
         # The oracle cannot know a dropout mask, so such a call is checked with dropout off.
         self.plain = self.problem._replace(dropout_p=0.0)
         self.truth: Sample | None = sample_truth(self.plain, call, self.d_out if self.problem.grad else None)
@@ -98,11 +96,12 @@ class _Trial:
         forward, backward = self._passes(name, problem._replace(dropout_p=0.0))
         saved = forward()
         gradients = backward(saved) if problem.grad else None
-        error = self.truth.error(saved.out, gradients and gradients.q) if self.truth else 0.0
-        if not error <= _TOLERANCE[problem.dtype]:
-            raise WrongResult(f"its relative error is {error:.2g}")
-        if not all(x is None or x.isfinite().all() for x in gradients or ()):
-            raise WrongResult("a gradient is not finite")
+        errors = self.truth.errors(saved.out, gradients[:3] if gradients else ()) if self.truth else {}
+        for part, error in errors.items():
+            if not error <= _TOLERANCE[problem.dtype]:
+                raise WrongResult(f"the relative error of {part} is {error:.2g}")
+        if not all(x is None or x.isfinite().all() for x in (saved.out, *(gradients or ()))):
+            raise WrongResult("the output or a gradient is not finite")
         if problem.dropout_p:
             forward, backward = self._passes(name, problem)
             saved = forward()

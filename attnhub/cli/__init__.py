@@ -1,10 +1,13 @@
 """The `attnhub` command. Private as a module."""
 
+from typing import Annotated
+
 import typer
 
+import attnhub
 from attnhub._errors import UnsupportedError
 from attnhub.cli import bench, explain, info, tune, verify
-from attnhub.cli.output import errors
+from attnhub.cli.output import errors, printable
 
 app = typer.Typer(
     help="One attention call for PyTorch, on the fastest kernel that computes exactly what was asked.",
@@ -12,6 +15,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"attnhub {attnhub.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(info.info)
 app.command()(explain.explain)
 app.command()(bench.bench)
@@ -25,3 +45,7 @@ def main() -> None:
     except (UnsupportedError, ValueError) as error:
         errors.print(f"attnhub: {error}", soft_wrap=True)
         raise SystemExit(1 if isinstance(error, UnsupportedError) else 2) from None
+    except OSError as error:
+        words = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        errors.print(printable(f"attnhub: {words}"), soft_wrap=True)
+        raise SystemExit(2) from None

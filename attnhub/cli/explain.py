@@ -70,6 +70,8 @@ def explain(
             x.requires_grad_(grad)
     decision = attnhub.explain(q, k, v, gpu=gpu, **keywords, return_lse=lse, backend=backend)
     if json:
-        print_json({name: getattr(decision, name) for name in ("forward", "backward", "basis", "rejected")})
+        print_json(
+            {name: getattr(decision, name) for name in ("forward", "backward", "basis", "outranked", "rejected")}
+        )
     else:
         print(decision)

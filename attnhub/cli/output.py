@@ -1,8 +1,13 @@
 """Terminal output. Text from users' files is printed literally, never as markup or control codes."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Sequence
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -20,6 +25,21 @@ errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 GpuOption = Annotated[str | None, typer.Option(help='A GPU by name, such as h100, "RTX 4090", mi300x or sm_89.')]
+
+
+def user_path(given: Path) -> Path:
+    """A shell leaves the "~" in --option=~/file as it is."""
+    return Path(os.path.expanduser(given))
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """A scheduler's SIGTERM then runs `finally` blocks, as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,5 +1,6 @@
 """`attnhub tune`."""
 
+import sys
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -8,54 +9,85 @@ import torch
 from typer import Exit, Option
 
 import attnhub
+from attnhub._errors import summarize
 from attnhub.bench.compare import available_backends, measuring_on, worth_timing
 from attnhub.bench.conversion import problem_of
 from attnhub.bench.grid import default_grid
-from attnhub.bench.tuner import Fault, WrongResult, distinct, measure, without
-from attnhub.bench.workloads import load_suite
-from attnhub.cli.output import errors, printable, progress_bar
+from attnhub.bench.progress import Progress
+from attnhub.bench.tuner import Fault, distinct, measure
+from attnhub.bench.workloads import Workload, load_suite
+from attnhub.cli.output import errors, printable, progress_bar, unwinding_on_sigterm, user_path
 from attnhub.registry.targets import resolve
-from attnhub.routing import stored
+from attnhub.routing import destination, stored
 from attnhub.routing.choice import parse
-from attnhub.routing.tables import own_table_path, package_versions
+from attnhub.routing.tables import own_table_path
 
 
 def tune(
     calls: Annotated[Path | None, Option(help="Calls saved by record(save=...), in place of the default grid.")] = None,
-    output: Annotated[Path | None, Option(help="The default is ATTNHUB_ROUTES, or else the cache folder.")] = None,
+    # Not a Path, which would drop the slash that marks a folder.
+    output: Annotated[
+        str | None, Option(metavar="PATH", help="The default is ATTNHUB_ROUTES, or else the cache folder.")
+    ] = None,
     backend: Annotated[str, Option(help="The backends to measure, as a backend text.")] = "auto",
 ) -> None:
     """Measure this machine, and write the table that routing will use on it. Exits with 1 if a backend was wrong."""
     target = resolve(None)
     device = target.device
     assert device is not None
+    calls = calls and user_path(calls)
     if calls:
         workloads = distinct(stored.load(calls, stored.SavedCalls).calls)
     else:
         workloads = default_grid() if device.type == "cuda" else list(load_suite(None, device, []).values())
     allowed = [name for name in available_backends(device) if any(name in entry.names for entry in parse(backend))]
-    names, points, faults = worth_timing(allowed, device), [], list[Fault]()
+    names, path = worth_timing(allowed, device), destination.checked(output or own_table_path(target))
+    if not names:
+        raise ValueError(
+            f"--backend {backend!r} leaves nothing to measure here: `attnhub info` lists what is available"
+        )
+    if calls and path.is_file() and path.samefile(calls):
+        raise ValueError(f"the table would overwrite the calls in {calls}. Give --output another file")
+
+    progress = Progress(path, target)
+    with unwinding_on_sigterm():
+        try:
+            faults = _measure_all(workloads, names, device, progress)
+        except BaseException:
+            if kept := progress.save_interim():
+                _say(f"Stopped after {len(progress.points)} of {len(workloads)} calls, which are kept in {kept}")
+            raise
+    for name in sorted(progress.wrong):
+        _say(f"{name} was wrong, so this table keeps calls off it. Without the table: ATTNHUB_BACKEND=-{name}")
+    if progress.points:
+        progress.save_complete()
+        summary = f"Measured {len(progress.points)} calls on {', '.join(names)}. Wrote {path}"
+        print(summary, file=sys.stderr if destination.is_stream(path) else sys.stdout)  # it may be /dev/stdout
+    elif kept := progress.save_interim():
+        _say(f"No call has a time. Added what was wrong to {kept}")
+    else:
+        raise ValueError("nothing was measured, so no table is written")
+    if any(fault.kind is not torch.OutOfMemoryError for fault in faults):
+        raise Exit(1)
+
+
+def _measure_all(workloads: list[Workload], names: list[str], device: torch.device, progress: Progress) -> list[Fault]:
+    faults = []
     # The table that a warning would be about is the one being replaced.
     quiet = warnings.catch_warnings(action="ignore", category=attnhub.RoutesWarning)
     with quiet, progress_bar() as bar, measuring_on(device):
         for workload in bar.track(workloads, description="measuring"):
             try:
-                point, found = measure(workload, names, device)
-            except torch.OutOfMemoryError:
-                errors.print(f"{problem_of(workload)}: skipped, too large for this GPU")
+                measured = measure(workload, names, device)
+            except (torch.OutOfMemoryError, ValueError) as error:  # the latter if not even its inputs fit
+                _say(f"{problem_of(workload)}: skipped: {summarize(error.__cause__ or error)}")
                 continue
-            points.append(point)
-            faults += found
-            for name, _, words in found:
-                errors.print(printable(f"{problem_of(workload)}: no time for {name}: {words}"), soft_wrap=True)
-    # Its times on other calls would be carried over to the very call on which it is wrong.
-    wrong = {fault.backend for fault in faults if fault.kind is WrongResult}
-    for name in sorted(wrong):
-        errors.print(f"{name} was wrong, so it keeps no time. To avoid it: ATTNHUB_BACKEND=-{name}", soft_wrap=True)
-    if not (points := without(points, wrong)):
-        raise ValueError("nothing was measured, so no table is written")
-    path, versions = output or own_table_path(target), {"attnhub": attnhub.__version__} | package_versions()
-    stored.save(stored.RouteTable(gpu=target.gpu, versions=versions, points=points), path)
-    print(f"Measured {len(points)} calls on {', '.join(names)}. Wrote {path}")
-    if any(fault.kind is not torch.OutOfMemoryError for fault in faults):
-        raise Exit(1)
+            progress.add(measured)
+            faults += measured.faults
+            for name, _, words in measured.faults:
+                _say(f"{problem_of(workload)}: no time for {name}: {words}")
+    return faults
+
+
+def _say(line: str) -> None:
+    errors.print(printable(line), soft_wrap=True)

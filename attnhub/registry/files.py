@@ -29,14 +29,14 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def read_text(file: Traversable) -> str:
+def read_text(file: Traversable, max_bytes: int = MAX_BYTES) -> str:
     try:
         with file.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
+            content = stream.read(max_bytes + 1)
     except OSError as error:
         raise ValueError(f"{file}: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"{file}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    if len(content) > max_bytes:
+        raise ValueError(f"{file}: larger than the limit of {max_bytes >> 20} MiB")
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
         text = content.decode(encoding)

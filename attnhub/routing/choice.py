@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from attnhub._errors import suggest
 from attnhub.registry.records import registry
+from attnhub.routing.spellings import hint_for
 
 
 class Entry(NamedTuple):
@@ -40,8 +41,10 @@ def _select(word: str, text: str) -> frozenset[str]:
     prefix = name if name in known else aliases.get(name, name)
     names = frozenset(known_name for known_name in known if f"{known_name}-".startswith(f"{prefix}-"))
     if not names:
+        # Too many short words are half like "auto".
+        hint = hint_for(word) or suggest(name, [*known, *aliases, *(["auto"] if name.startswith("a") else [])])
         raise ValueError(
             f"unknown backend {word!r}{'' if word == text else f' in {text!r}'} (from backend=, use_backend() or "
-            f"ATTNHUB_BACKEND).{suggest(name, ['auto', *known, *aliases])} The backends are: {', '.join(known)}"
+            f"ATTNHUB_BACKEND).{hint} The backends are: {', '.join(known)}"
         )
     return names

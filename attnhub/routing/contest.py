@@ -9,14 +9,17 @@ from attnhub._errors import UnsupportedError
 from attnhub._problem import Problem, kind_of
 from attnhub.plugin import Backend
 from attnhub.registry import probing
+from attnhub.registry.files import printable
 from attnhub.registry.records import fallback, registry
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import Pass
 from attnhub.routing.choice import Entry, parse
-from attnhub.routing.decision import Decision, Route, list_reasons
+from attnhub.routing.decision import Decision, Route
 from attnhub.routing.eligibility import Demand, objections
+from attnhub.routing.explanation import grouped_reasons, list_reasons
 from attnhub.routing.planning import Promotion
 from attnhub.routing.ranking import rank
+from attnhub.routing.tables import measurements_for
 
 Failures = Mapping[tuple[str, str], str]  # (backend, pass) -> what went wrong when it ran a call like this one
 
@@ -42,9 +45,11 @@ class Contest:
             if forward and backward:
                 return self._decision(forward, backward, entry)
         reasons = {name: found for name, found in self.rejected().items() if self._entry_of(name)}
+        is_named = all(entry.forced for entry in self.entries)
+        listed = list_reasons(reasons) if is_named else grouped_reasons(reasons, self.target)
         raise UnsupportedError(
             f"no backend allowed by {self.choice or 'auto'!r} can serve this call ({self.problem}) on "
-            f"{self.target.gpu}:\n{list_reasons(reasons) or '  every backend is left out'}"
+            f"{self.target.gpu}:\n{listed or '  every backend is left out'}"
         )
 
     def rejected(self) -> dict[str, list[str]]:
@@ -95,6 +100,9 @@ class Contest:
         yield from objections(registry().records[name], found.limits, self.demand, pass_, forced)
         if (name, pass_) in self.failures:
             yield self.failures[name, pass_]
+        # The fallback must serve every call.
+        if not forced and (finding := measurements_for(self.target).wrong.get(name)) and name != fallback().name:
+            yield f"`attnhub tune` found it wrong ({printable(finding)})"
 
     def _reasons(self, name: str) -> list[str]:
         entry, expected = self._entry_of(name), probing.declared(name, self.target)
@@ -122,7 +130,7 @@ class Contest:
         problem, target, plain = self.problem, self.target, fallback().name
         # An empty call needs no kernel, and many kernels crash on one: the fallback writes its zeros.
         backends = [
-            probing.installed(plain if problem.is_empty else name, target).backend for name in (forward, backward)
+            probing.backend_for(plain if problem.is_empty else name, target, problem) for name in (forward, backward)
         ]
         is_slow_path = plain in (forward, backward) and not (entry.forced or problem.is_empty)
         route = Route(
@@ -130,5 +138,6 @@ class Contest:
             backends[0] or _NOT_RUNNABLE, backends[1] or _NOT_RUNNABLE,
             is_slow_path and target.gpu.architecture != "cpu", self._promotion(forward, backward),
         )  # fmt: skip
-        basis = "forced" if entry.forced else "measured" if self.ranking.costs else "default"
+        is_measured = self.ranking.costs.keys() >= set(zip((forward, backward), self.passes, strict=False))
+        basis = "forced" if entry.forced else "measured" if is_measured else "default"
         return Decision(forward, backward if problem.grad else None, basis, route, self._rejected_for)  # type: ignore[arg-type]

@@ -51,17 +51,21 @@ class Decision:
         """Why each backend that cannot serve the call cannot. Found on first use, since it imports them all."""
         return self._find_rejected(self._route.problem)
 
+    @cached_property
+    def outranked(self) -> list[str]:
+        """The backends that could serve the call and lost, best first."""
+        from attnhub.routing.ranking import rank
+
+        order = rank(self._route.problem, self._route.target).order["forward"]
+        return [name for name in order if name not in (self.forward, self.backward, *self.rejected)]
+
     def __str__(self) -> str:
-        passes = f"forward: {self.forward}" + (f", backward: {self.backward}" if self.backward else "")
-        heading = f"{self._route.problem} on {self._route.target.gpu}\n{passes} ({self.basis})"
-        return f"{heading}\nrejected:\n{list_reasons(self.rejected)}" if self.rejected else heading
+        from attnhub.routing.explanation import explanation
+
+        return explanation(self)
 
 
 def moved(decision: Decision, problem: Problem) -> Decision:
     """The same choice, for a call that its precedent covers."""
     route = Route(problem, *decision._route[1:])
     return Decision(decision.forward, decision.backward, decision.basis, route, decision._find_rejected)
-
-
-def list_reasons(reasons: dict[str, list[str]]) -> str:
-    return "\n".join(f"  {name}: {'; '.join(found)}" for name, found in reasons.items())

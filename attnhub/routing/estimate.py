@@ -13,11 +13,27 @@ import torch
 
 from attnhub._problem import Problem, coarsened
 from attnhub.bench.conversion import problem_of
-from attnhub.registry.vocabulary import Pass
+from attnhub.registry.vocabulary import Pass, features_of
 from attnhub.routing.stored import RouteTable
 
 _NEIGHBOURS = 128  # the measured calls in one fit, which keeps its cost apart from the table's size
 _NOISE = 1e-4
+# Each takes other code in a kernel, or another build of it, so a time without it says nothing of a time with it.
+_FEATURES_WITH_OWN_CODE = frozenset(
+    {
+        "value_dim",
+        "window",
+        "key_range",
+        "dropout",
+        "softcap",
+        "alibi",
+        "sinks",
+        "bias",
+        "mask",
+        "deterministic",
+        "paged",
+    }
+)
 
 
 class Estimate(NamedTuple):
@@ -44,6 +60,11 @@ def coordinates(p: Problem) -> list[float]:
         2 * p.alibi, 0.5 * p.sinks, 3 * bool(p.bias_shape), 3 * bool(p.mask_shape), 0.5 * p.key_range,
         1.5 * p.deterministic, 1.5 * bool(p.page_size),
     ]  # fmt: skip
+
+
+def _traits(p: Problem) -> set[str]:
+    """What a backend must have been measured with, on any call, to have an estimate for this one."""
+    return {p.call, f"{p.dtype.itemsize} bytes", *(_FEATURES_WITH_OWN_CODE & features_of(p).keys())}
 
 
 def work_us(p: Problem) -> float:
@@ -76,15 +97,19 @@ class Estimator:
         self._columns = sorted(
             {(name, pass_) for point in table.points for name, own in point.times.items() for pass_ in own}
         )
+        self.backends = {name for name, _ in self._columns}
+        self._measured_with: list[set[str]] = [set() for _ in self._columns]
         self._logs = np.full((len(self._columns), len(problems), 2), np.nan)
         for at, (point, problem) in enumerate(zip(table.points, problems, strict=True)):
+            traits = _traits(problem)
             for column, (name, pass_) in enumerate(self._columns):
                 if times := point.times.get(name, {}).get(pass_):
                     self._logs[column, at] = math.log(times[0] / work_us(problem)), math.log(times[1])
+                    self._measured_with[column] |= traits
         self._fits: dict[int, _Fit] = {}
 
     def estimate(self, problem: Problem) -> dict[tuple[str, Pass], Estimate] | None:
-        """By (backend, pass), for all that the table knows, eligible or not. None if no measured call is near."""
+        """By (backend, pass), for all measured with the call's features, eligible or not. None if no call is near."""
         squares = np.square(self._coordinates - coordinates(coarsened(problem))).sum(1)
         nearest = int(squares.argmin())
         if squares[nearest] > self._reach:
@@ -93,7 +118,9 @@ class Estimator:
             self._fits[nearest] = self._fit_round(nearest)
         means, points, weights = self._fits[nearest]
         device, host = np.exp(means + weights @ _covariance(np.sqrt(squares[points]))).T
-        return dict(zip(self._columns, map(Estimate, (device * work_us(problem)).tolist(), host.tolist()), strict=True))
+        estimates, traits = map(Estimate, (device * work_us(problem)).tolist(), host.tolist()), _traits(problem)
+        columns = zip(self._columns, estimates, self._measured_with, strict=True)
+        return {column: estimate for column, estimate, measured_with in columns if traits <= measured_with}
 
     def _fit_round(self, centre: int) -> _Fit:
         by_distance = np.square(self._coordinates - self._coordinates[centre]).sum(1).argsort(kind="stable")

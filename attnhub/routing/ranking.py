@@ -10,7 +10,7 @@ from attnhub.registry.schema import matches
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import Pass
 from attnhub.routing.estimate import Estimate, Estimator
-from attnhub.routing.tables import estimators_for
+from attnhub.routing.tables import measurements_for
 
 _AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
@@ -23,7 +23,7 @@ class Ranking(NamedTuple):
 
 
 def rank(problem: Problem, target: Target) -> Ranking:
-    estimators = estimators_for(target)
+    estimators = measurements_for(target).estimators
     is_work = not problem.is_empty and problem.dim and problem.dim_v
     if estimators and is_work and (measured := _measured(coarsened(problem), target, estimators)):
         return measured
@@ -33,10 +33,13 @@ def rank(problem: Problem, target: Target) -> Ranking:
 
 @functools.lru_cache(1024)
 def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...]) -> Ranking | None:
-    estimates = next(filter(None, (estimator.estimate(problem) for estimator in estimators)), None)
-    if estimates is None:
+    for estimator in estimators:
+        if estimates := estimator.estimate(problem):
+            break
+    else:
         return None
     names = default_order(target, problem.call)
+    timed = [name for name in names if name in estimator.backends]
     estimates = {key: estimate for key, estimate in estimates.items() if key[0] in names}
     leads = {
         "forward": _host_lead(estimates, "backward", problem),
@@ -49,11 +52,11 @@ def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...
             for name in names
             if {(name, "forward"), (name, "backward")} <= costs.keys()
         }
-        order = _ordered(both, target, names)
+        order = _ordered(both, timed, target, names)
         return Ranking({"forward": order, "backward": order}, costs)
     passes: tuple[Pass, ...] = ("forward", "backward")
     by_pass = {pass_: {name: cost for (name, own), cost in costs.items() if own == pass_} for pass_ in passes}
-    return Ranking({pass_: _ordered(own, target, names) for pass_, own in by_pass.items()}, costs)
+    return Ranking({pass_: _ordered(own, timed, target, names) for pass_, own in by_pass.items()}, costs)
 
 
 def _host_lead(estimates: dict[tuple[str, Pass], Estimate], pass_: Pass, problem: Problem) -> float:
@@ -78,9 +81,10 @@ def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem:
     return max(device, host) + 0.02 * min(device, host)
 
 
-def _ordered(costs: dict[str, float], target: Target, names: tuple[str, ...]) -> tuple[str, ...]:
-    last = fallback().name
-    return _with_the_rest([*sorted(costs, key=costs.__getitem__), *([] if last in costs else [last])], names, target)
+def _ordered(costs: dict[str, float], timed: list[str], target: Target, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that were timed, but never on such a call, follow those that have a cost."""
+    ranked = dict.fromkeys([*sorted(costs, key=costs.__getitem__), *timed, fallback().name])
+    return _with_the_rest(list(ranked), names, target)
 
 
 @functools.cache

@@ -5,13 +5,14 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from attnhub._internals import in_backward_pass, is_profiling, switch_reader
 from attnhub.routing.decision import Decision
+from attnhub.routing.reminder import Reminder
 
 if TYPE_CHECKING:
     from attnhub.routing.timings import Timings
@@ -29,28 +30,47 @@ class _Block(NamedTuple):
 
 
 _open: dict[object, _Block] = {}
+# The keys of this thread's or task's own blocks. A task may outlive the block that it was started in.
+_own_keys: ContextVar[tuple[object, ...]] = ContextVar("attnhub.record", default=())
 
 
-@contextlib.contextmanager
-def record(*, timed: bool = False, save: str | os.PathLike[str] | None = None) -> Iterator[list[Decision]]:
-    """Collect the Decision of every call that this thread runs in the block, recomputations included.
+def record(
+    *, timed: bool = False, save: str | os.PathLike[str] | None = None
+) -> contextlib.AbstractContextManager[list[Decision]]:
+    """Collect the Decision of every call that this thread or asyncio task runs in the block, recomputations included.
 
     Args:
         timed: At the end, print each distinct call's count, backends and times, and what would make it faster.
-        save: At the end, write the distinct calls to this file, for `attnhub tune --calls`.
+        save: At the end, even by an exception, write the distinct calls to this file, for `attnhub tune --calls`. A
+            path that cannot be written raises OSError before the block runs.
     """
+    return _recording(timed, save, Reminder("attnhub.record()"))
+
+
+@contextlib.contextmanager
+def _recording(timed: bool, save: str | os.PathLike[str] | None, reminder: Reminder) -> Iterator[list[Decision]]:
+    from attnhub.routing import destination
     from attnhub.routing.timings import Timings, save_calls
 
+    reminder.cancel()
+    path = None if save is None else destination.checked(save)
     key, block = object(), _Block(threading.get_ident(), [], Timings() if timed else None)
     _open[key] = block
+    _own_keys.set((*_own_keys.get(), key))
+    is_finished = False
     try:
         yield block.decisions
+        is_finished = True
     finally:
         del _open[key]
-    if block.timings:
-        print(block.timings.report(block.decisions))
-    if save is not None:
-        save_calls(block.decisions, Path(save))
+        _own_keys.set(tuple(own for own in _own_keys.get() if own in _open))
+        if is_finished or block.decisions:  # a run that fails at once must not empty an earlier file
+            if path:
+                save_calls(block.decisions, path)
+            if block.timings:
+                # If the block lost the GPU, its own error says so, and the times cannot be read.
+                with contextlib.nullcontext() if is_finished else contextlib.suppress(RuntimeError):
+                    print(block.timings.report(block.decisions))
 
 
 def is_watched() -> bool:
@@ -60,10 +80,9 @@ def is_watched() -> bool:
 @contextlib.contextmanager
 def watching(decision: Decision, pass_: str) -> Iterator[None]:
     """Surrounds one pass of a call, when `is_watched()`."""
-    blocks, thread = list(_open.values()), threading.get_ident()
-    own = [block for block in blocks if block.thread == thread]
+    own = [block for key in _own_keys.get() if (block := _open.get(key))]
     if not own and in_backward_pass():  # autograd runs a GPU's backward passes and recomputations on its own threads
-        own = blocks
+        own = [block for block in list(_open.values()) if block.thread != threading.get_ident()]
     with contextlib.ExitStack() as stack:
         if is_profiling():
             stack.enter_context(torch.profiler.record_function(f"attnhub {getattr(decision, pass_)} {pass_}"))

@@ -7,7 +7,7 @@ import torch
 
 from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
 from attnhub._problem import Problem, coarsened, kind_of
-from attnhub.routing.decision import Decision, list_reasons, moved
+from attnhub.routing.decision import Decision, moved
 
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
@@ -107,9 +107,11 @@ def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
 def warn_of_slow_path(decision: Decision) -> None:
     problem = decision._route.problem
     if kind_of(problem) not in _warned_of_slow_path:
+        from attnhub.routing.explanation import grouped_reasons
+
         _warned_of_slow_path.add(kind_of(problem))
         message = f"no fused kernel serves this call ({problem}), so it runs in plain PyTorch:\n"
-        warn(message + list_reasons(decision.rejected), SlowPathWarning)
+        warn(message + grouped_reasons(decision.rejected, decision._route.target), SlowPathWarning)
 
 
 def _failure_scope(problem: Problem) -> Problem:

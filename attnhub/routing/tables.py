@@ -5,6 +5,7 @@ import os
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -20,10 +21,15 @@ from attnhub.routing.estimate import Estimator
 _OWN_REACH, _SHIPPED_REACH = 6.0, 60.0
 
 
+class Measurements(NamedTuple):
+    estimators: tuple[Estimator, ...]
+    wrong: dict[str, str]  # the backends that the tuner found wrong on this machine, and on what
+
+
 def own_table_path(target: Target) -> Path:
     if named := os.environ.get("ATTNHUB_ROUTES", "").strip():
-        return Path(named).expanduser()
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        return Path(os.path.expanduser(named))  # as a shell does. Path's own raises for "~routes.json"
+    folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
     return folder / "attnhub" / f"routes-{re.sub('[^a-z0-9]+', '-', target.gpu.name.lower())}.json"
 
 
@@ -38,25 +44,29 @@ def package_versions() -> dict[str, str]:
     return found
 
 
-def estimators_for(target: Target) -> tuple[Estimator, ...]:
-    return _estimators(target, os.environ.get("ATTNHUB_ROUTES", "") if target.device else "")
+def measurements_for(target: Target) -> Measurements:
+    return _measurements(target, os.environ.get("ATTNHUB_ROUTES", "") if target.device else "")
 
 
 @functools.cache
-def _estimators(target: Target, named: str) -> tuple[Estimator, ...]:
+def _measurements(target: Target, named: str) -> Measurements:
     """Read once, so that routes hold still while a process runs."""
     shipped = files.shipped("routes") / f"{target.gpu.architecture}.json"
     found = [Estimator(stored.load(shipped, stored.RouteTable), _SHIPPED_REACH)] if shipped.is_file() else []
-    path = own_table_path(target)
+    path, wrong = own_table_path(target), {}
     if target.device and (named.strip() or os.path.exists(path)):
         try:
-            found.insert(0, Estimator(_own_table(path, target), _OWN_REACH if found else _SHIPPED_REACH))
+            table = own_table(path, target)
+            if table.points:
+                found.insert(0, Estimator(table, _OWN_REACH if found else _SHIPPED_REACH))
+            wrong = table.wrong
         except ValueError as error:
             warn(f"{error}. The shipped routes apply instead; `attnhub tune` makes a new table", RoutesWarning)
-    return tuple(found)
+    return Measurements(tuple(found), wrong)
 
 
-def _own_table(path: Path, target: Target) -> stored.RouteTable:
+def own_table(path: Path, target: Target) -> stored.RouteTable:
+    """Raises ValueError unless the table applies to this machine."""
     table = stored.load(path, stored.RouteTable)
     if table.gpu != target.gpu:
         raise ValueError(f"{path}: measured on {table.gpu}, but this is {target.gpu}")
@@ -67,6 +77,6 @@ def _own_table(path: Path, target: Target) -> stored.RouteTable:
     known = registry().records
     for name in {name for point in table.points for name in point.times} - known.keys():
         raise ValueError(f"{path}: times: unknown backend {name!r}.{suggest(name, known)}".rstrip("."))
-    if not any(passes for point in table.points for passes in point.times.values()):
+    if not table.wrong and not any(passes for point in table.points for passes in point.times.values()):
         raise ValueError(f"{path}: points: holds no times")
     return table

@@ -13,6 +13,9 @@ import torch
 from attnhub._problem import Problem
 from attnhub.routing.decision import Decision
 
+_BYTES_A_CALL = 100
+_THINNED_ABOVE_BYTES = 32 * 2**20
+
 
 class _Call(NamedTuple):
     problem: Problem
@@ -72,9 +75,13 @@ class Timings:
 
 
 def save_calls(decisions: list[Decision], path: Path) -> None:
-    from attnhub.bench.conversion import workload_of
+    from attnhub.bench.conversion import likeness, workload_of
     from attnhub.routing import stored
 
-    problems = dict.fromkeys(decision._route.problem for decision in decisions)
-    calls = dict.fromkeys(workload_of(p) for p in problems if not p.is_empty and p.dim and p.dim_v)
-    stored.save(stored.SavedCalls(calls=list(calls)), path)
+    seen = dict.fromkeys(decision._route.problem for decision in decisions)
+    problems = [p for p in seen if not p.is_empty and p.dim and p.dim_v]
+    # A packed call lists every length.
+    size = sum(_BYTES_A_CALL + (p.batch * len(f"{p.seq_q},") if p.call == "packed" else 0) for p in problems)
+    if size > _THINNED_ABOVE_BYTES:  # the tuner would measure only these
+        problems = list({likeness(p): p for p in problems}.values())
+    stored.save(stored.SavedCalls(calls=list(dict.fromkeys(map(workload_of, problems)))), path)
