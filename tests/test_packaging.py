@@ -1,4 +1,4 @@
-"""The wheel holds all of attnhub and nothing else, and works away from the checkout."""
+"""The wheel holds all of attnhub and nothing else, and works away from the checkout. So do the source's tests."""
 
 import json
 import os
@@ -13,6 +13,8 @@ import attnhub
 from tests.helpers import ROOT
 
 FOLDERS = {"attnhub": "attnhub", "backends": "attnhub/backends", "configs": "attnhub/configs"}
+BESIDE_THE_PACKAGE = "tests", "docs", "examples", "benchmarks", ".ci"
+BUILD = "import sys; from setuptools import build_meta; getattr(build_meta, sys.argv[1])(sys.argv[2])"
 
 SESSION = """
 import json, sys, torch, attnhub
@@ -36,19 +38,24 @@ def run(*command, cwd, **environment):
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built as a release is, by way of a source archive. It starts from a copy, since a build leaves files behind."""
+def unpacked(tmp_path_factory):
+    """The source archive. It is built from a copy, since a build leaves files behind."""
     folder = tmp_path_factory.mktemp("build")
-    source, ignored = folder / "source", shutil.ignore_patterns(".*", "__pycache__", "*.egg-info")
-    for name in *FOLDERS, "tests", "docs", "examples", "benchmarks":
+    source, ignored = folder / "source", shutil.ignore_patterns(".*", "*.egg-info")
+    for name in *FOLDERS, *BESIDE_THE_PACKAGE:
         shutil.copytree(ROOT / name, source / name, ignore=ignored)
     for file in filter(os.path.isfile, ROOT.glob("[!.]*")):
         shutil.copy(file, source)
-    build = "import sys; from setuptools import build_meta; getattr(build_meta, sys.argv[1])(sys.argv[2])"
-    run(sys.executable, "-c", build, "build_sdist", folder, cwd=source)
+    run(sys.executable, "-c", BUILD, "build_sdist", folder, cwd=source)
     shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
-    run(sys.executable, "-c", build, "build_wheel", folder, cwd=folder / f"attnhub-{attnhub.__version__}")
-    return next(folder.glob("*.whl"))
+    return folder / f"attnhub-{attnhub.__version__}"
+
+
+@pytest.fixture(scope="module")
+def wheel(unpacked):
+    """Built as a release is, by way of the source archive."""
+    run(sys.executable, "-c", BUILD, "build_wheel", unpacked.parent, cwd=unpacked)
+    return next(unpacked.parent.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +76,20 @@ def site(wheel, tmp_path_factory):
         cwd=folder,
     )
     return folder
+
+
+def test_the_source_archive_holds_the_tests_and_all_that_they_read(unpacked):
+    def held(root):
+        found = [*root.glob("*.md"), *(file for name in BESIDE_THE_PACKAGE for file in (root / name).rglob("[!.]*"))]
+        return {file.relative_to(root) for file in found if file.is_file()}
+
+    assert held(unpacked) == {file for file in held(ROOT) if "__pycache__" not in file.parts}
+
+
+def test_tests_run_from_the_source_archive(unpacked, tmp_path):
+    source = shutil.copytree(unpacked, tmp_path / "source")
+    tests = "tests/test_public_surface.py", "tests/test_examples.py", "-k", "has_gone or readme"
+    assert " passed" in run(sys.executable, "-m", "pytest", *tests, cwd=source, PYTHONPATH=str(source))
 
 
 def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(wheel):
