@@ -12,7 +12,7 @@ if not (_Path(__file__).parent / "backends").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
 from attnhub._api import attention, kvcache_attention, varlen_attention
-from attnhub._errors import BackendFailureWarning, RoutesWarning, SlowPathWarning, UnsupportedError
+from attnhub._errors import BackendFailureWarning, BadIndicesWarning, RoutesWarning, SlowPathWarning, UnsupportedError
 from attnhub._inspection import benchmark, capabilities, explain
 from attnhub._merge import merge
 from attnhub.routing.decision import Decision
@@ -28,6 +28,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendFailureWarning",
+    "BadIndicesWarning",
     "Decision",
     "RoutesWarning",
     "SlowPathWarning",

@@ -49,7 +49,7 @@ def attention(
         bias: Added to the scores. 4-D, each axis that of (B, H, Sq, Sk) or 1.
         mask: Boolean, shaped as bias. True keeps.
         key_range: (start, end), each (B,) or None. Keeps start <= j < end; positions do not move.
-        finite_padding: Promises that hidden keys, values and bias hold no NaN or infinity, which can save a copy.
+        finite_padding: Promises that hidden keys and values are finite, and hidden bias finite or -inf. Saves a copy.
         deterministic: Give bit-identical results on every run. None follows torch's global setting.
         return_lse: Also return the log-sum-exp of each row, with a gradient unless "detached".
         layout: "bhsd" takes and returns (B, H, S, D).
@@ -107,7 +107,7 @@ def varlen_attention(
         cu_seqlens_k: The same for the keys. For self-attention pass the same tensor twice: more backends qualify.
         max_seqlen_q: An upper bound on the lengths, as an int on the host.
         max_seqlen_k: The same for the keys.
-        finite_padding: Promises that no token holds NaN or infinity, which admits more backends.
+        finite_padding: Promises that no token holds NaN or infinity, which saves some backends a copy.
 
     Returns:
         The output (query tokens, H, Dv) or, with `return_lse`, the output and the LSE (H, query tokens).

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from attnhub._inputs import CacheTensors, Tensors
+from attnhub.checks.values import new_slots
 from attnhub.plugin import Backend, Forward, Gradients
-from attnhub.registry.probing import installed
+from attnhub.registry.probing import backend_for
 from attnhub.registry.records import fallback, registry
 from attnhub.routing.decision import Decision
 
@@ -52,9 +53,9 @@ def check_backward(
 def _reference(decision: Decision, name: str) -> Backend | None:
     """The fallback, unless it ran the call itself."""
     route = decision._route
-    return (
-        None if name == fallback().name or route.problem.is_empty else installed(fallback().name, route.target).backend
-    )
+    if name == fallback().name or route.problem.is_empty:
+        return None
+    return backend_for(fallback().name, route.target, route.problem)
 
 
 def _draws_the_same_mask(decision: Decision, name: str) -> bool:
@@ -65,16 +66,11 @@ def _draws_the_same_mask(decision: Decision, name: str) -> bool:
 
 
 def _new_slots(tensors: CacheTensors) -> tuple[Tensor, Tensor] | None:
-    """The page and slot of each appended token. The values checks have refused any overflow."""
+    """The page and slot of each appended token."""
     if tensors.k_new is None:
         return None
-    held, offsets, page_size = tensors.cache_lengths.long(), tensors.cu_seqlens_q, tensors.k_cache.shape[1]
-    counts = torch.where(held < 0, 0, tensors.k_new.shape[1] if offsets is None else offsets.diff().long())
-    sequence = torch.repeat_interleave(counts)
-    position = torch.arange(len(sequence), device=held.device) + (held + counts - counts.cumsum(0))[sequence]
-    if tensors.page_table is None:
-        return sequence, position
-    return tensors.page_table[sequence, position // page_size].long(), position % page_size
+    _, page, slot, is_written = new_slots(tensors)
+    return page[is_written], slot[is_written]
 
 
 def _largest(x: Tensor) -> float:

@@ -10,6 +10,7 @@ from attnhub._inputs import CacheTensors, Options, Tensors
 from attnhub._internals import current_cuda_device, is_view
 from attnhub._problem import Problem, describe_cache
 from attnhub.checks import values
+from attnhub.checks.faults import warn_of_faults
 from attnhub.plugin import Forward, Gradients
 from attnhub.routing import recomputation, recording, selector
 from attnhub.routing.decision import Decision, moved
@@ -19,7 +20,8 @@ _Result = TypeVar("_Result")
 
 def forward(problem: Problem, tensors: Tensors, options: Options) -> tuple[Forward, Decision]:
     device, choice = tensors.q.device, options.choice
-    if problem.call == "packed" and (tensors.q.is_cpu or values.checking_requested(device)):
+    warn_of_faults()
+    if problem.call == "packed" and (not tensors.q.is_cuda or values.checking_requested(device)):
         values.check_packed(tensors, options)
     if tensors.seed is None:
         return _serve(selector.select(problem, device, choice), "forward", tensors)
@@ -43,6 +45,7 @@ def forward_on(decision: Decision, problem: Problem, tensors: Tensors) -> tuple[
         return None
     if tensors.q.is_cuda and device.index != current_cuda_device():
         return None
+    warn_of_faults()
     if route.promotion and route.promotion.count_call(problem, device):
         decision = route.promotion.better
     try:
@@ -55,7 +58,8 @@ def forward_on(decision: Decision, problem: Problem, tensors: Tensors) -> tuple[
 
 def cache(tensors: CacheTensors, options: Options) -> Forward:
     device = tensors.q.device
-    if tensors.q.is_cpu or values.checking_requested(device):
+    warn_of_faults()
+    if not tensors.q.is_cuda or values.checking_requested(device):
         values.check_cache(tensors, options)
     result, _ = _serve(selector.select(describe_cache(tensors, options), device, options.choice), "cache", tensors)
     if tensors.k_new is not None:

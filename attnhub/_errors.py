@@ -18,6 +18,10 @@ class BackendFailureWarning(UserWarning):
     """A kernel failed to build or launch, and another backend took over."""
 
 
+class BadIndicesWarning(UserWarning):
+    """An earlier call on a GPU had bad offsets, lengths or page numbers, so that some of its sequences got NaN."""
+
+
 class RoutesWarning(UserWarning):
     """A table of measured routes is damaged, stale or from another GPU, so that the shipped routes apply."""
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # the public name may have been reassigned
 
 
@@ -43,14 +43,21 @@ def context_reader(variable: ContextVar[Any]) -> Any:
 
 
 def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether nothing is tracing or intercepting operators, so that a call may skip the dispatcher."""
-    return not (
+    """Whether a call may skip the dispatcher: nothing traces or intercepts operators, and memory holds the values.
+
+    That of a lazily negated view, such as `z.conj().imag`, does not. The dispatcher resolves it.
+    """
+    if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-        or not _ORDINARY_TYPES.issuperset(map(type, tensors))
-    )
+    ):
+        return False
+    for x in tensors:  # noqa: SIM110, since a generator is slower
+        if x is not None and (type(x) not in _ORDINARY_TYPES or x.is_neg()):
+            return False
+    return True
 
 
 def current_cuda_device() -> int:

@@ -10,6 +10,9 @@ from attnhub._inputs import CacheTensors, Options, Tensors
 
 CallKind = Literal["dense", "packed", "cache"]
 
+# Kernels multiply and divide by the scale and the softcap in float32, which has room for factors of this size.
+_TINY, _HUGE = 1e-18, 1e18
+
 
 class Problem(NamedTuple):
     """Sizes, features and needed gradients of one call.
@@ -85,10 +88,15 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def has_usual_scale(problem: Problem) -> bool:
+    """Whether a kernel may fold the scale into its exponential, and so multiply a hidden score of -inf by it."""
+    return _TINY < problem.scale < _HUGE
+
+
 def kind_of(problem: Problem) -> Problem:
     """The problem without what changes from one step of a model to the next."""
     return problem._replace(
-        batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, equal_lengths=False, scale=float(problem.scale > 0),
+        batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, equal_lengths=False, scale=float(has_usual_scale(problem)),
         bias_shape=problem.bias_shape and (), mask_shape=problem.mask_shape and (),
     )  # fmt: skip
 
@@ -144,9 +152,9 @@ def describe(tensors: Tensors, options: Options, traced: bool = False) -> Proble
         seq_q, seq_k = _bounded(options.max_seqlen_q, tokens_q), _bounded(options.max_seqlen_k, tokens_k)
     return Problem(
         call, k.dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, tokens_k,
-        _scale(options.scale, dim), _band_side(options.left, seq_k), _band_side(options.right, seq_q), options.softcap,
-        slopes is not None, sinks is not None, options.returns_lse, options.dropout_p, options.deterministic,
-        options.grad, options.bias_grad, options.sinks_grad, options.lse_grad,
+        _scale(options.scale, dim), _band_side(options.left, seq_k), _band_side(options.right, seq_q),
+        _softcap(options.softcap), slopes is not None, sinks is not None, options.returns_lse, options.dropout_p,
+        options.deterministic, options.grad, options.bias_grad, options.sinks_grad, options.lse_grad,
         key_start is not None or key_end is not None,
         None if bias is None else tuple(bias.shape), None if bias is None else bias.dtype,
         None if mask is None else tuple(mask.shape), equal_lengths, traced, not q.is_contiguous(),
@@ -167,7 +175,7 @@ def describe_cache(tensors: CacheTensors, options: Options) -> Problem:
     return Problem(
         "cache", q.dtype, batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, tokens_q, batch * seq_k,
         _scale(options.scale, dim), _band_side(options.left, capacity), _band_side(options.right, seq_q),
-        options.softcap, tensors.alibi_slopes is not None, tensors.sinks is not None, options.returns_lse,
+        _softcap(options.softcap), tensors.alibi_slopes is not None, tensors.sinks is not None, options.returns_lse,
         page_size=None if table is None else slots,
         packed_queries=tensors.cu_seqlens_q is not None,
         cache_starts=tensors.cache_starts is not None,
@@ -209,6 +217,11 @@ def _bounded(bound: int | None, size: int) -> int:
 
 def _scale(scale: float | None, dim: int) -> float:
     return (dim or 1) ** -0.5 if scale is None else scale
+
+
+def _softcap(cap: float | None) -> float | None:
+    """A smaller cap than _TINY also leaves every weight equal, and a larger one than _HUGE also changes none."""
+    return cap and min(max(cap, _TINY), _HUGE)
 
 
 def _band_side(distance: int | None, length: int) -> int | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from attnhub._internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
-from .support.flash import FlashAdapter, new_gradients, operands, sides
+from .support.flash import FlashAdapter, first_keys_to_read, new_gradients, operands, sides
 from .support.probes import try_both_passes
 
 
@@ -41,9 +41,10 @@ class FlashAttention2(FlashAdapter):
 
     def run_cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         slots = tensors.k_cache.shape[1] * (1 if tensors.page_table is None else tensors.page_table.shape[1])
+        starts = first_keys_to_read(problem, tensors) if tensors.page_table is None else None
         out, lse = interface.flash_attn_with_kvcache(
             q=tensors.q, k_cache=tensors.k_cache, v_cache=tensors.v_cache, cache_seqlens=tensors.cache_lengths,
-            cache_leftpad=tensors.cache_starts, block_table=tensors.page_table, softmax_scale=problem.scale,
+            cache_leftpad=starts, block_table=tensors.page_table, softmax_scale=problem.scale,
             window_size=_sides(problem, slots), softcap=problem.softcap or 0.0, alibi_slopes=tensors.alibi_slopes,
             return_softmax_lse=True,
         )  # fmt: skip

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
-from .chunked.backend import Chunked, is_coarse
+from .chunked.backend import Chunked
 from .support.additive import additive_scores, empty_rows, finite_lse
+from .support.large_lse import large_lse_bound, large_rows
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -30,13 +31,16 @@ class SdpaCpu(Backend):
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
-        if tensors.bias is not None and saved.lse is not None and is_coarse(saved.lse).any():
+        lse, bound = finite_lse(saved.lse, problem), large_lse_bound(problem)
+        if bound and large_rows(lse, bound).any():
             return Chunked().backward(problem, tensors, saved, d_out, d_lse)
+        # The kernel adds up its gradients in the dtype of its inputs, so 16 bits would lose most of a long sum.
+        wide, scores = lse.dtype, additive_scores(problem, tensors)
         gradients = _BACKWARD(
-            *map(_heads_first, (d_out, *tensors[:3], saved.out)), finite_lse(saved.lse, problem), 0.0,
-            problem.right == 0, attn_mask=additive_scores(problem, tensors), scale=problem.scale,
+            *(_heads_first(x.to(wide)) for x in (d_out, *tensors[:3], saved.out)), lse, 0.0, problem.right == 0,
+            attn_mask=None if scores is None else scores.to(wide), scale=problem.scale,
         )  # fmt: skip
-        return Gradients(*(gradient.transpose(1, 2) for gradient in gradients))
+        return Gradients(*(gradient.transpose(1, 2).to(problem.dtype) for gradient in gradients))
 
 
 def _heads_first(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn.attention import current_flash_attention_impl
 
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
-from .support.flash import FlashAdapter, sides
+from .support.flash import FlashAdapter, first_keys_to_read, sides
 from .support.probes import try_both_passes
 
 _FORWARD = torch.ops.aten._flash_attention_forward.default
@@ -41,10 +41,13 @@ class SdpaFlash(FlashAdapter):
         """A cache is a packed batch whose sequences do not use all of their rows."""
         q, capacity = tensors.q, tensors.k_cache.shape[1]
         steps = torch.arange(problem.batch + 1, dtype=torch.int32, device=q.device)
+        offsets_k, lengths = steps * capacity, tensors.cache_lengths
+        if (starts := first_keys_to_read(problem, tensors)) is not None:
+            offsets_k, lengths = offsets_k + torch.nn.functional.pad(starts, (0, 1)), lengths - starts
         out, lse, *_ = _FORWARD(
             q.flatten(0, 1), tensors.k_cache.flatten(0, 1), tensors.v_cache.flatten(0, 1), steps * problem.seq_q,
-            steps * capacity, problem.seq_q, capacity, 0.0, problem.right == 0, False, **_keywords(problem),
-            seqused_k=tensors.cache_lengths,
+            offsets_k, problem.seq_q, capacity, 0.0, problem.right == 0, False, **_keywords(problem),
+            seqused_k=lengths,
         )  # fmt: skip
         return Forward(out.view(q.shape), lse.view(problem.heads, problem.batch, -1).transpose(0, 1))
 

@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 
 from attnhub._inspection import checked_call
 from attnhub.conformance.case import Case, Inputs
+from attnhub.plugin import Forward, Gradients
 from attnhub.registry import probing
 from attnhub.registry.records import registry
 from attnhub.registry.targets import resolve
@@ -190,7 +191,7 @@ def build(name, architecture, case):
         _launch_declared(name, architecture, case)
     rows = [resources(kernel) for kernel in built]
     for kernel, row in zip(built, rows, strict=True):
-        if name == "triton-hopper" and row["matrix"]:
+        if "ttg.warp_specialize" in kernel.asm["ttgir"]:
             row |= {"serialised": is_serialised(kernel), "idle_barriers": idle_barriers(kernel)}
     return rows
 
@@ -206,6 +207,20 @@ def try_toolchain(architecture):
             return str(error), printed.getvalue()
     assert built
     return None, printed.getvalue()
+
+
+def build_guards(architecture, case):
+    """The names of the kernels that check the case's indices."""
+    from attnhub.backends.guards import backend as guards
+    from attnhub.backends.guards import kernels
+
+    def results(problem, tensors):
+        return Forward(tensors.q, tensors.q.new_empty(tensors.q.shape[:-1], dtype=torch.float32).mT)
+
+    idle = mock.Mock(forward=results, cache=results, backward=lambda problem, tensors, *_: Gradients(*tensors[:3]))
+    with compiling_for(architecture) as built, mock.patch.object(guards, "device_checks", lambda device: kernels):
+        launch_case(guards.Guarded(idle, ["nonfinite_neighbours"]), case)
+    return {kernel.name for kernel in built}
 
 
 class _Stop(Exception):

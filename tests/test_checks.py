@@ -107,7 +107,7 @@ BAD_PACKED = [
     ({"cu_seqlens_q": zeros(3)}, TypeError, "cu_seqlens_q must hold integers"),
     ({"cu_seqlens_q": ints()}, ValueError, "cu_seqlens_q must have batch . 1 entries.*empty"),
     ({"cu_seqlens_q": ints(0, 6)}, ValueError, "batch . 1 entries, but have 2 and 3"),
-    ({"cu_seqlens_q": ints(2, 4, 6)}, ValueError, "cu_seqlens_q must start at 0, but starts at 2"),
+    ({"cu_seqlens_q": ints(-1, 4, 6)}, ValueError, "cu_seqlens_q must start at 0 or above, but starts at -1"),
     ({"cu_seqlens_k": ints(0, 7, 5)}, ValueError, "cu_seqlens_k must never fall, but goes from 7 to 5"),
     ({"cu_seqlens_k": ints(0, 7, 11)}, ValueError, "cu_seqlens_k ends at 11, but k has only 10 tokens"),
     ({"cu_seqlens_k": torch.tensor([0, 7, 2**32 + 10])}, ValueError, "k has only 10 tokens"),

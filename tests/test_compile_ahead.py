@@ -12,6 +12,7 @@ import torch
 pytest.importorskip("triton")
 
 from attnhub.backends.triton.tiles import families, family_of
+from attnhub.conformance.suite import CASES
 from attnhub.registry.records import registry
 from tests import compile_ahead
 from tests.compile_ahead import VARIANTS, declared_passes, portable_backend, problem_of
@@ -47,6 +48,12 @@ def test_portable_kernels_compile(compiler, architecture, variant, dtype, dim):
     assert_fit(kernels, architecture)
     if architecture != "sm_75":  # Triton does not use Turing's tensor cores
         assert [k for k in kernels if k["kernel"] in expected and not k["matrix"]] == []
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "gfx942"])
+def test_the_guards_compile(compiler, architecture):
+    built = [compiler(compile_ahead.build_guards, architecture, CASES[name]) for name in ("packed", "cache-everything")]
+    assert built == [{"offsets_kernel", "mark_kernel"}, {"offsets_kernel", "cache_kernel", "mark_kernel"}]
 
 
 def test_every_target_that_a_record_calls_compiled_is_compiled_here():
@@ -159,7 +166,7 @@ def assert_hopper_builds_well(compiler, case):
     assert_fit(kernels, "sm_90")
     budgets, widest = SPILLS_WITH_SOFTCAP if case.softcap else SPILLS, max(case.dim, case.dim_v or 0)
     assert [k for k in kernels if k["spill"] > budgets.get(k["kernel"], {}).get(widest, 0)] == []
-    products = [k for k in kernels if k["matrix"]]
+    products = [k for k in kernels if "serialised" in k]
     assert [k for k in products if k["matrix"] != "wgmma.mma_async" or k["serialised"]] == []
     assert [k for k in products if k["idle_barriers"]] == []
     return [k["kernel"] for k in products]

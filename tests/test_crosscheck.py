@@ -142,7 +142,7 @@ def test_a_huge_lse_in_one_row_does_not_excuse_the_others(suspect):
 
 
 def test_the_gradients_of_a_row_hidden_with_the_lowest_number_raise_an_alarm(monkeypatch):
-    monkeypatch.setattr("attnhub.backends.sdpa_cpu.is_coarse", torch.zeros_like)  # leaves PyTorch's kernel as it is
+    monkeypatch.setattr("attnhub.backends.sdpa_cpu.large_lse_bound", lambda _: None)  # leaves the kernel as it is
     bias = torch.zeros(1, 1, 24, 24).index_fill(2, torch.tensor(7), torch.finfo(torch.float32).min)
     out = attnhub.attention(*qkv(grad=True), bias=bias, backend="sdpa-cpu")
     out[:, 8:].sum().backward(retain_graph=True)

@@ -3,86 +3,38 @@
 They use bfloat16 and head dim 64 unless the fault needs another, since each combination costs a build on a GPU.
 """
 
-import contextlib
-import itertools
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import attnhub
-from attnhub.checks import values
 from attnhub.conformance.case import Case
 from attnhub.conformance.oracle import reference
-from attnhub.conformance.verdict import ROUNDING_FLOOR, check_call, check_case
+from attnhub.conformance.verdict import ROUNDING_FLOOR, check_case
 from tests.helpers import DEVICE, backends_with, only
+from tests.holding import (
+    ON_CPU,
+    QKV,
+    hold_call,
+    hold_case,
+    in_both_passes,
+    ints,
+    is_interpreted,
+    offsets,
+    on,
+    operands,
+    randn,
+    unless_its_record_refuses,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
-ON_CPU = DEVICE.type == "cpu"
-QKV = ("q", "k", "v")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def on(*features, call="dense", backward=False):
-    """The backends that declare these features. Interpreted, triton-rocm would only repeat triton-cuda."""
-    names = backends_with(*features, call=call, backward=backward)
-    return pytest.mark.parametrize("backend", [only(name) for name in names if not (ON_CPU and name == "triton-rocm")])
-
-
-def is_interpreted(backend):
-    return ON_CPU and backend.startswith("triton")
-
-
-@contextlib.contextmanager
-def unless_its_record_refuses(backend):
-    try:
-        yield
-    except attnhub.UnsupportedError as error:
-        assert error.__cause__ is None and "failed to build" not in str(error)
-        assert backend not in ("sdpa-chunked", "triton-cuda", "triton-rocm"), "these serve every call here"
-        pytest.skip(str(error).splitlines()[1].strip())
-
-
-def in_both_passes(check, backend):
-    """Runs `check(grad)` with gradients, or without if the record refuses only those."""
-    with unless_its_record_refuses(backend):
-        try:
-            check(True)
-        except attnhub.UnsupportedError as error:
-            if "backward: " not in str(error) or "failed to build" in str(error):
-                raise
-            check(False)
-
-
-def hold_case(case, backend):
-    in_both_passes(lambda grad: check_case(replace(case, grad=grad), backend, DEVICE), backend)
-
-
-def hold_call(operands, backend, wanted=QKV, make_gradient=torch.randn_like, **keywords):
-    arguments = dict(zip(QKV, operands, strict=True)) | {"backend": backend, "return_lse": "detached"} | keywords
-    in_both_passes(lambda grad: check_call(arguments, wanted if grad else (), make_gradient), backend)
-
-
-def randn(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def operands(batch=1, seq=32, keys=None, heads=2):
-    return [randn(batch, length, heads, 64) for length in (seq, keys or seq, keys or seq)]
-
-
-def ints(numbers):
-    return torch.tensor(list(numbers), dtype=torch.int32, device=DEVICE)
-
-
-def offsets(lengths):
-    return ints(itertools.accumulate(lengths, initial=0))
 
 
 def one_hot(length, batch=1):
@@ -409,27 +361,6 @@ def test_nan_in_unused_slots_has_no_effect(backend):
     q, k, v = operands(2, 1, 3)
     k[0, 1:] = v[0, 1:] = math.nan
     hold_call((q, k, v), backend, wanted=(), cache_lengths=ints([1, 3]))
-
-
-@on("append", call="cache")
-@pytest.mark.parametrize("page_size", [None, 256])
-def test_an_append_to_a_full_cache_writes_nothing(page_size, backend, monkeypatch):
-    store = randn(2, 4, 256, 2, 64)  # the cache has neighbours on both sides
-    (q, k_new, v_new), expected = operands(2, 2), store.clone()
-    keywords = {"k_new": k_new, "v_new": v_new, "finite_cache": True, "return_lse": True, "backend": backend}
-    keywords["page_table"] = page_size and ints([0, 1])[:, None]
-    with pytest.raises(ValueError, match="passes the capacity of 256"):
-        attnhub.kvcache_attention(q, *store[:, 1:3], cache_lengths=255, **keywords)
-    assert torch.equal(store, expected)
-
-    monkeypatch.setattr(values, "check_cache", lambda *_: None)  # as on a GPU, where the host never sees the lengths
-    for too_long in 255, 256, 2**31 - 1:
-        with unless_its_record_refuses(backend):
-            out, lse = attnhub.kvcache_attention(q, *store[:, 1:3], cache_lengths=ints([too_long, 254]), **keywords)
-        expected[0, 2, 254:], expected[1, 2, 254:] = k_new[1], v_new[1]
-        assert torch.equal(store, expected)
-        assert out[0].isnan().all() and lse[0].isnan().all()
-        assert out[1].isfinite().all() and lse[1].isfinite().all()
 
 
 # Strides, dtypes and devices

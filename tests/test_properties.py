@@ -27,7 +27,7 @@ def test_a_random_call_matches_the_oracle(seed, device):
 def test_a_kind_fixes_all_but_the_sizes_and_the_data():
     def kind_of(case):
         open_sides = case.window and [side is None for side in case.window]
-        return replace(case, queries=(), keys=None, tail=0, seed=0, window=open_sides)
+        return replace(case, queries=(), keys=None, lead=0, tail=0, seed=0, window=open_sides)
 
     assert random_case(7) == random_case(7) != random_case(8)
     for kind in range(30):

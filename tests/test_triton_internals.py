@@ -78,7 +78,7 @@ def test_the_interpreters_repairs_end_with_the_launch():
     from attnhub.backends.triton.interpreter import repaired
 
     def patched():
-        names = "cast_impl", "create_fp_to_fp", "create_dot", "create_splat"
+        names = "cast_impl", "create_fp_to_fp", "create_dot", "create_fma", "create_splat"
         return [interpreter._patch_lang_tensor, *(getattr(interpreter.InterpreterBuilder, name) for name in names)]
 
     before = patched()

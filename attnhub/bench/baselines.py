@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnhub._errors import UnsupportedError
 from attnhub._problem import Problem
-from attnhub.bench.direct import MODULES, direct
+from attnhub.bench.direct import MODULES, direct, vllm_fa3
 from attnhub.bench.workloads import Call
 
 Attend = Callable[[], Tensor]
@@ -138,4 +138,5 @@ BASELINES: dict[str, Callable[[Problem, Call], Attend]] = {
     "torch-sdpa": default_sdpa,
     "torch-flex": flex,
     **{f"direct-{name}": partial(direct, name) for name in MODULES},
+    "vllm-fa3": vllm_fa3,
 }

@@ -47,6 +47,7 @@ def distinct(workloads: list[Workload]) -> list[Workload]:
 def measure(workload: Workload, backends: list[str], device: torch.device) -> Measured:
     call = workload.make(device)
     if not workload.cache:
+        call.keywords["finite_padding"] = True  # ranking adds the copies that other calls need
         for x in call.q, call.keywords.get("bias"), call.keywords.get("sinks"):
             if x is not None:
                 x.requires_grad_()

@@ -207,6 +207,8 @@ def _new_tokens(name: str, value: Any, q: Tensor, cache: Tensor, axes: tuple[str
             f"{name} must have q's {axes[0]} ({q.shape[0]}) and the cache's heads and dim {tuple(cache.shape[-2:])}, "
             f"but has shape {tuple(value.shape)}"
         )
+    if not torch.compiler.is_compiling() and cache.is_neg():
+        raise ValueError(f"{name} cannot be written into a lazily negated cache: call resolve_neg() on it first")
     if any(stride == 0 and size > 1 for stride, size in zip(cache.stride(), cache.shape, strict=True)):
         raise ValueError(f"{name} cannot be written into an expanded cache (strides {cache.stride()})")
     return value

@@ -1,4 +1,8 @@
-"""Checks that read offsets, lengths and page ids: always on CPU, and on a GPU with ATTNHUB_CHECK=1."""
+"""Checks that read offsets, lengths and page numbers on the host, and raise.
+
+They run on every device but a CUDA or ROCm GPU, and there with ATTNHUB_CHECK=1. Otherwise backends/guards checks the
+same on the GPU, so the functions here that return tensors never wait for it.
+"""
 
 from itertools import pairwise
 
@@ -20,47 +24,38 @@ def checking_requested(device: torch.device) -> bool:
 
 def check_packed(tensors: Tensors, options: Options) -> None:
     if tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None:
-        _sequence_lengths("q", tensors.cu_seqlens_q, len(tensors.q), options.max_seqlen_q)
-        _sequence_lengths("k", tensors.cu_seqlens_k, len(tensors.k), options.max_seqlen_k)
+        _check_offsets("q", tensors.cu_seqlens_q, len(tensors.q), options.max_seqlen_q)
+        _check_offsets("k", tensors.cu_seqlens_k, len(tensors.k), options.max_seqlen_k)
 
 
 def check_cache(tensors: CacheTensors, options: Options) -> None:
-    lengths = tensors.cache_lengths.tolist()
-    new = [0] * len(lengths)
     if tensors.cu_seqlens_q is not None:
-        queries = _sequence_lengths("q", tensors.cu_seqlens_q, len(tensors.q), options.max_seqlen_q)
-        new = new if tensors.k_new is None else queries
-    elif tensors.k_new is not None:
-        new = [tensors.k_new.shape[1]] * len(lengths)
-
+        _check_offsets("q", tensors.cu_seqlens_q, len(tensors.q), options.max_seqlen_q)
     capacity = cache_capacity(tensors)
-    totals = [length + count if length >= 0 else 0 for length, count in zip(lengths, new, strict=True)]
-    for length, count, total in zip(lengths, new, totals, strict=True):
-        if total > capacity:
+    for length, count in zip(tensors.cache_lengths.tolist(), new_counts(tensors).tolist(), strict=True):
+        if length >= 0 and length + count > capacity:
             raise ValueError(overflow_message(length, count, capacity))
-        if options.max_seqlen_k is not None and total > options.max_seqlen_k:
-            raise ValueError(f"max_seqlen_k is {options.max_seqlen_k}, but a sequence has {total} keys")
-    if tensors.page_table is not None:
-        _check_pages(tensors, tensors.page_table.cpu(), totals)
-
-
-def _check_pages(tensors: CacheTensors, table: Tensor, totals: list[int]) -> None:
-    pages, page_size = tensors.k_cache.shape[:2]
-    first_slot = torch.arange(table.shape[1], device=table.device) * page_size
-    used = first_slot < torch.tensor(totals, dtype=torch.int64, device=table.device)[:, None]
-    if tensors.cache_starts is not None:
-        unread = torch.minimum(tensors.cache_starts, tensors.cache_lengths).cpu()
-        used &= first_slot + page_size > unread[:, None]
-    for sequence, entry in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+        if length >= 0 and options.max_seqlen_k is not None and length + count > options.max_seqlen_k:
+            raise ValueError(f"max_seqlen_k is {options.max_seqlen_k}, but a sequence has {length + count} keys")
+    if (table := tensors.page_table) is None:
+        return
+    if found := bad_pages(tensors, options.left).nonzero()[:1].tolist():
+        sequence, entry = found[0]
         raise ValueError(
-            f"page_table[{sequence}, {entry}] is {int(table[sequence, entry])}, but must be from 0 to {pages - 1}"
+            f"page_table[{sequence}, {entry}] is {int(table[sequence, entry])}, but must be from 0 to "
+            f"{len(tensors.k_cache) - 1}"
+        )
+    if found := shared_slots(tensors).nonzero()[:8, 0].tolist():
+        raise ValueError(
+            f"page_table gives two new tokens the same slot (see its rows {found}). Give each sequence a page of its "
+            "own to append to, and mark an idle one with a negative length"
         )
 
 
-def _sequence_lengths(side: str, cu_seqlens: Tensor, tokens: int, bound: int | None) -> list[int]:
+def _check_offsets(side: str, cu_seqlens: Tensor, tokens: int, bound: int | None) -> None:
     name, offsets = f"cu_seqlens_{side}", cu_seqlens.tolist()
-    if offsets[0] != 0:
-        raise ValueError(f"{name} must start at 0, but starts at {offsets[0]}")
+    if offsets[0] < 0:
+        raise ValueError(f"{name} must start at 0 or above, but starts at {offsets[0]}")
     lengths = [end - start for start, end in pairwise(offsets)]
     for at, length in enumerate(lengths):
         if length < 0:
@@ -69,4 +64,74 @@ def _sequence_lengths(side: str, cu_seqlens: Tensor, tokens: int, bound: int | N
         raise ValueError(f"{name} ends at {offsets[-1]}, but {side} has only {tokens} tokens")
     if bound is not None and max(lengths, default=0) > bound:
         raise ValueError(f"max_seqlen_{side} is {bound}, but {name} has a sequence of {max(lengths)}")
-    return lengths
+
+
+def locate_tokens(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each packed token: its sequence, its index there, and whether it lies within the offsets.
+
+    A token outside them is given the nearest sequence.
+    """
+    at = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
+    sequence = torch.searchsorted(offsets[1:-1], at, right=True)
+    return sequence, at - offsets[sequence], (at >= offsets[0]) & (at < offsets[-1])
+
+
+def new_counts(tensors: CacheTensors) -> Tensor:
+    """How many tokens each sequence appends, unless it is idle. In int64, so that adding a length cannot wrap."""
+    if tensors.k_new is not None and tensors.cu_seqlens_q is not None:
+        return tensors.cu_seqlens_q.diff().long()
+    return torch.full_like(
+        tensors.cache_lengths, 0 if tensors.k_new is None else tensors.k_new.shape[1], dtype=torch.int64
+    )
+
+
+def first_seen_keys(tensors: CacheTensors, keys: Tensor, left: int | None) -> Tensor:
+    """The first of each sequence's `keys` that one of its queries sees."""
+    first = torch.zeros_like(keys) if tensors.cache_starts is None else tensors.cache_starts.clamp(min=0)
+    if left is not None:
+        queries = tensors.q.shape[1] if tensors.cu_seqlens_q is None else tensors.cu_seqlens_q.diff()
+        first = torch.maximum(first, keys - queries - left)
+    return torch.minimum(first, keys)
+
+
+def bad_pages(tensors: CacheTensors, left: int | None) -> Tensor:
+    """The entries of the page table that the call reads or writes through, and that are no page of the cache."""
+    table, held, (pages, page_size) = tensors.page_table, tensors.cache_lengths, tensors.k_cache.shape[:2]
+    assert table is not None
+    keys = torch.where(held < 0, 0, held + new_counts(tensors))
+    first = torch.minimum(first_seen_keys(tensors, keys, left), held.clamp(min=0))[:, None]
+    page_starts = torch.arange(table.shape[1], device=table.device) * page_size
+    is_used = torch.maximum(page_starts, first) < torch.minimum(page_starts + page_size, keys[:, None])
+    return is_used & ((table < 0) | (table >= pages))
+
+
+def new_slots(tensors: CacheTensors) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each token of `k_new`: its sequence, its page, its slot there, and whether it is written.
+
+    The lengths must fit a cache that is not empty. The page of a token that is not written may be any number.
+    """
+    assert tensors.k_new is not None
+    held, page_size = tensors.cache_lengths, tensors.k_cache.shape[1]
+    if tensors.cu_seqlens_q is None:
+        batch, count = tensors.k_new.shape[:2]
+        at = torch.arange(batch * count, device=held.device)
+        sequence, index, is_real = at // max(count, 1), at % max(count, 1), at >= 0
+    else:
+        sequence, index, is_real = locate_tokens(tensors.cu_seqlens_q, len(tensors.k_new))
+    is_written = is_real & (held[sequence] >= 0)
+    position = torch.where(is_written, held[sequence] + index, 0).long()
+    if tensors.page_table is None:
+        return sequence, sequence, position, is_written
+    return sequence, tensors.page_table[sequence, position // page_size].long(), position % page_size, is_written
+
+
+def shared_slots(tensors: CacheTensors) -> Tensor:
+    """The sequences that would append a token to the same slot as another token."""
+    sharing = torch.zeros_like(tensors.cache_lengths)
+    if tensors.k_new is not None and len(sharing) and cache_capacity(tensors):
+        sequence, page, slot, is_written = new_slots(tensors)
+        slots = torch.where(is_written, page * tensors.k_cache.shape[1] + slot, -1)
+        ordered = slots.sort().values
+        writers = torch.searchsorted(ordered, slots, right=True) - torch.searchsorted(ordered, slots)
+        sharing.index_add_(0, sequence, (is_written & (writers > 1)).int())
+    return sharing > 0

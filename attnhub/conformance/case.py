@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnhub._problem import CallKind
+from attnhub.conformance.oracle import visibility
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Case:
     grad: bool = True
     strides: Literal["plain", "bhsd", "sliced", "expanded", "odd"] = "plain"
     shift: float = 0.0  # added to every score, through one channel of q and k
+    lead: int = 0  # tokens before the first offset
     tail: int = 0  # tokens past the last offset
     page_size: int | None = None
     append: bool = False
@@ -44,6 +46,7 @@ class Case:
     cache_starts: bool = False
     packed_queries: bool = False
     finite_cache: bool = False
+    finite_padding: bool = False
     seed: int = 0
 
 
@@ -90,11 +93,20 @@ class Inputs:
         return torch.tensor(list(values), dtype=torch.int32, device=self.device)
 
     def _offsets(self, lengths: tuple[int, ...]) -> Tensor:
-        return self._integers(itertools.accumulate(lengths, initial=0))
+        return self._integers(itertools.accumulate(lengths, initial=self.case.lead))
 
     def _tokens(self, lengths: tuple[int, ...], heads: int, dim: int, packed: bool) -> Tensor:
-        rows = (sum(lengths) + self.case.tail,) if packed else (self.batch, max(lengths, default=0))
-        return self.random(*rows, heads, dim)
+        if not packed:
+            return self.random(self.batch, max(lengths, default=0), heads, dim)
+        lead, end = self.case.lead, self.case.lead + sum(lengths)
+        x = self.random(end + self.case.tail, heads, dim)
+        if not (self.case.finite_padding or self.case.finite_cache):
+            x[:lead], x[end:] = torch.inf, torch.nan
+        return x
+
+    def _first_seen(self, queries: int, keys: int) -> int:
+        left = self.case.window[0] if self.case.window else None
+        return 0 if left is None or left < 0 else max(keys - queries - left, 0)
 
     def _make_operands(self) -> None:
         case, keys, packed = self.case, self.key_counts, self.case.call == "packed"
@@ -103,19 +115,37 @@ class Inputs:
         if case.shift:
             size = abs(case.shift / (case.scale or case.dim**-0.5)) ** 0.5
             q[..., 0], k[..., 0] = size, size if case.shift > 0 else -size
-        self.q, self.k, self.v = map(self.strided, (q, k, v))
         self.keywords |= {"dropout_p": case.dropout_p, "deterministic": case.deterministic}
+        self.keywords["finite_padding"] = case.finite_padding
         if packed:
             offsets = self._offsets(case.queries)
             self.keywords |= {
                 "cu_seqlens_q": offsets, "cu_seqlens_k": offsets if case.keys is None else self._offsets(keys),
                 "max_seqlen_q": max(case.queries, default=0), "max_seqlen_k": max(keys, default=0),
             }  # fmt: skip
-            return
-        self._add_score_features(q.shape[1], k.shape[1])
-        if case.strides == "bhsd":
+        else:
+            self._add_score_features(q.shape[1], k.shape[1])
+        if not case.finite_padding:
+            self._poison(k, v)
+        self.q, self.k, self.v = map(self.strided, (q, k, v))
+        if case.strides == "bhsd" and not packed:
             self.q, self.k, self.v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
             self.keywords["layout"] = "bhsd"
+
+    def _poison(self, k: Tensor, v: Tensor) -> None:
+        """Spoil the keys and values that the window, the key range or the mask hides from a whole sequence."""
+        case, start = self.case, self.case.lead
+        for sequence, (queries, keys) in enumerate(zip(case.queries, self.key_counts, strict=True)):
+            rows = slice(start, start := start + keys) if case.call == "packed" else sequence
+            k[rows][: self._first_seen(queries, keys)] = v[rows][: self._first_seen(queries, keys)] = torch.nan
+            for name in self.keywords.keys() & {"key_range", "mask"}:
+                is_seen = visibility(sequence, queries, keys, self.device, {name: self.keywords[name]}).any((0, 1))
+                k[rows].masked_fill_(~is_seen[:, None, None], torch.inf)
+                v[rows].masked_fill_(~is_seen[:, None, None], torch.nan)
+        if (bias := self.keywords.get("bias")) is not None and self.batch:
+            sizes = case.queries[0], self.key_counts[0]
+            visible = torch.stack([visibility(at, *sizes, self.device, self.keywords) for at in range(self.batch)])
+            bias.masked_fill_(visible.expand(-1, case.heads, -1, -1).sum_to_size(bias.shape) == 0, torch.nan)
 
     def _add_score_features(self, seq_q: int, seq_k: int) -> None:
         case, sizes = self.case, {"b": self.batch, "h": self.case.heads, "q": seq_q, "k": seq_k}
@@ -133,6 +163,8 @@ class Inputs:
             mask = self.keywords["mask"] = self.random(*shape(case.mask), dtype=torch.float32) > -0.5
             if "q" in case.mask:
                 mask[..., 2::9, :] = False
+            if "k" in case.mask:
+                mask[..., 4::13] = False
         if case.key_range:
             ranges = [(seq_k // 2, seq_k - 3), (0, seq_k // 3), (5, 5), (-4, seq_k + 9)]
             starts, ends = (self._integers(ranges[at % 4][side] for at in range(self.batch)) for side in (0, 1))
@@ -148,10 +180,14 @@ class Inputs:
         order = torch.randperm(pages, generator=self._generator) if case.page_size else torch.arange(pages)
         table = order[: self.batch * per_sequence].view(self.batch, per_sequence)
         starts = [max(n, 0) // 3 if case.cache_starts else 0 for n in held]
+        firsts = [
+            min(max(start, self._first_seen(queries, total)), max(length, 0))
+            for start, queries, total, length in zip(starts, case.queries, totals, held, strict=True)
+        ]
 
         is_used = torch.zeros(pages, page_size, dtype=torch.bool)
-        for sequence, (start, length) in enumerate(zip(starts, held, strict=True)):
-            positions = torch.arange(start, max(length, 0))
+        for sequence, (first, length) in enumerate(zip(firsts, held, strict=True)):
+            positions = torch.arange(first, max(length, 0))
             is_used[table[sequence, positions // page_size], positions % page_size] = True
         unused = 1000.0 if case.finite_cache else torch.nan
         self.k, self.v = (
@@ -165,7 +201,10 @@ class Inputs:
 
         self.keywords |= {"cache_lengths": self._integers(held), "finite_cache": case.finite_cache}
         if case.page_size:
-            is_unassigned = torch.arange(per_sequence) * page_size >= torch.tensor(totals)[:, None]
+            ends = torch.arange(1, per_sequence + 1) * page_size
+            is_unassigned = (ends - page_size >= torch.tensor(totals)[:, None]) | (
+                ends <= torch.tensor(firsts)[:, None]
+            )
             self.keywords["page_table"] = table.masked_fill(is_unassigned, -(2**30)).to(self.device, torch.int32)
         if case.cache_starts:
             self.keywords["cache_starts"] = self._integers(starts)

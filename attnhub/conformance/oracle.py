@@ -39,31 +39,21 @@ def _sequences(offsets: Tensor | None, batch: int) -> list[Any]:
     return list(range(batch)) if offsets is None else [slice(*span) for span in pairwise(offsets.tolist())]
 
 
-def _one_sequence(
-    sequence: int, q: Tensor, k: Tensor, v: Tensor, dropout_factors: Tensor | None, keywords: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    def own(x: Tensor) -> Tensor:
-        return x[sequence if len(x) > 1 else 0]
+def _own(x: Tensor, sequence: int) -> Tensor:
+    return x[sequence if len(x) > 1 else 0]
 
-    (seq_q, heads, dim), seq_k = q.shape, len(k)
-    q, k, v = (x.transpose(0, 1).repeat_interleave(heads // max(x.shape[1], 1), 0) for x in (q, k, v))
-    key = torch.arange(seq_k, device=q.device)
-    ahead = key - (torch.arange(seq_q, device=q.device)[:, None] + seq_k - seq_q)
 
-    scale = keywords.get("scale")
-    scores = q @ k.mT * (max(dim, 1) ** -0.5 if scale is None else scale)
-    if softcap := keywords.get("softcap"):
-        scores = softcap * torch.tanh(scores / softcap)
-    if (slopes := keywords.get("alibi_slopes")) is not None:
-        slopes = slopes if slopes.ndim == 1 else slopes[sequence]
-        scores = scores - slopes.to(q.dtype)[:, None, None] * ahead.abs().to(q.dtype)
-    if (bias := keywords.get("bias")) is not None:
-        scores = scores + own(bias).to(q.dtype)
+def _keys_ahead(seq_q: int, seq_k: int, device: torch.device) -> Tensor:
+    return torch.arange(seq_k, device=device) - (torch.arange(seq_q, device=device)[:, None] + seq_k - seq_q)
 
-    visible = torch.ones_like(scores, dtype=torch.bool)
+
+def visibility(sequence: int, seq_q: int, seq_k: int, device: torch.device, keywords: dict[str, Any]) -> Tensor:
+    """Which keys each query of a sequence sees: (H or 1, Sq, Sk)."""
+    key, ahead = torch.arange(seq_k, device=device), _keys_ahead(seq_q, seq_k, device)
+    visible = torch.ones_like(ahead, dtype=torch.bool)[None]
     left, right = keywords.get("window") or (None, None)
     start, end = keywords.get("key_range") or (keywords.get("cache_starts"), None)
-    if keywords["causal"]:
+    if keywords.get("causal"):
         visible &= ahead <= 0
     if left not in (None, -1):
         visible &= ahead >= -left
@@ -73,8 +63,26 @@ def _one_sequence(
         visible &= key >= start[sequence]
     if end is not None:
         visible &= key < end[sequence]
-    if (mask := keywords.get("mask")) is not None:
-        visible &= own(mask)
+    return visible if keywords.get("mask") is None else visible & _own(keywords["mask"], sequence)
+
+
+def _one_sequence(
+    sequence: int, q: Tensor, k: Tensor, v: Tensor, dropout_factors: Tensor | None, keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    (seq_q, heads, dim), seq_k = q.shape, len(k)
+    q, k, v = (x.transpose(0, 1).repeat_interleave(heads // max(x.shape[1], 1), 0) for x in (q, k, v))
+    ahead, visible = _keys_ahead(seq_q, seq_k, q.device), visibility(sequence, seq_q, seq_k, q.device, keywords)
+    k, v = (x.masked_fill(~visible.any(1)[..., None], 0) for x in (k, v))  # what no query sees may hold anything
+
+    scale = keywords.get("scale")
+    scores = q @ k.mT * (max(dim, 1) ** -0.5 if scale is None else scale)
+    if softcap := keywords.get("softcap"):
+        scores = softcap * torch.tanh(scores / softcap)
+    if (slopes := keywords.get("alibi_slopes")) is not None:
+        slopes = slopes if slopes.ndim == 1 else slopes[sequence]
+        scores = scores - slopes.to(q.dtype)[:, None, None] * ahead.abs().to(q.dtype)
+    if (bias := keywords.get("bias")) is not None:
+        scores = scores + _own(bias, sequence).to(q.dtype)
     scores = scores.masked_fill(~visible, -torch.inf)
 
     sinks = keywords.get("sinks")
@@ -97,11 +105,10 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
 def _use_cache(
     sequence: int, rows: Any, q: Tensor, k_cache: Tensor, v_cache: Tensor, keywords: dict[str, Any]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    lengths, table, starts = keywords["cache_lengths"], keywords.get("page_table"), keywords.get("cache_starts")
+    lengths, table = keywords["cache_lengths"], keywords.get("page_table")
     held = lengths if isinstance(lengths, int) else int(lengths[sequence])
     new = 0 if keywords.get("k_new") is None else len(keywords["k_new"][rows])
     positions = torch.arange(held + new if held >= 0 else 0, device=q.device)
-    is_padding = positions < (0 if starts is None else starts[sequence])
     if table is None:
         page, slot = torch.full_like(positions, sequence), positions
     else:
@@ -111,8 +118,8 @@ def _use_cache(
         k_cache[page[held:], slot[held:]] = _turn(keywords["k_new"][rows], held, keywords)
         v_cache[page[held:], slot[held:]] = keywords["v_new"][rows]
         queries = _turn(queries, held + new - len(queries), keywords)
-    keys, values = (x[page, slot].masked_fill(is_padding[:, None, None], 0) for x in (k_cache, v_cache))
-    return queries, keys, values
+    page = page.clamp(0, max(len(k_cache) - 1, 0))  # the entry of a page that no query sees may hold anything
+    return queries, k_cache[page, slot], v_cache[page, slot]
 
 
 def _turn(x: Tensor, first_position: int, keywords: dict[str, Any]) -> Tensor:

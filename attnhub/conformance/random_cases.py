@@ -121,4 +121,5 @@ def _sized(case: Case, draw: Random) -> Case:
         left = left and draw.randint(0, max(max(keys or queries) - 2, 0))
         right = right and draw.randint(1, max(max(queries) - 2, 1))
         case = replace(case, window=(left, right))
-    return replace(case, queries=queries, keys=keys, tail=draw.choice((0, 0, 1, 7)) if is_packed else 0)
+    tail, lead = (draw.choice((0, 0, 1, 7)) if is_packed else 0 for _ in range(2))
+    return replace(case, queries=queries, keys=keys, lead=lead, tail=tail)

@@ -8,11 +8,11 @@ from attnhub.conformance.case import Case
 from attnhub.registry.schema import Record
 
 _GROUPED = Case(heads=6, kv_heads=2, causal=True)
-_PACKED = Case("packed", (70, 0, 133, 1, 40, 0), tail=9)
+_PACKED = Case("packed", (70, 0, 133, 1, 40, 0), lead=5, tail=9)
 _UNEVEN = Case("packed", (0, 90, 7, 33, 140), (20, 50, 0, 161, 140), heads=4, kv_heads=2, tail=3)
 _STEP = Case("cache", (1, 1, 1, 1), (200, 1, 0, 77), heads=8, kv_heads=2, causal=True, finite_cache=True)
 _APPEND = replace(_STEP, queries=(5, 5, 5, 5), keys=(200, -1, 0, 77), append=True)
-_MIXED = replace(_APPEND, queries=(1, 3, 70, 0), packed_queries=True, tail=2, page_size=16)
+_MIXED = replace(_APPEND, queries=(1, 3, 70, 0), packed_queries=True, lead=3, tail=2, page_size=16)
 
 CASES: dict[str, Case] = {
     "plain": Case(),
@@ -21,6 +21,8 @@ CASES: dict[str, Case] = {
     "one-token": Case(queries=(1, 1), causal=True),
     "one-query": Case(queries=(1, 1), keys=(193, 193), heads=4, kv_heads=1, causal=True),
     "cross": Case(queries=(70,), keys=(203,)),
+    "long-queries": Case(queries=(3000,), keys=(20,), kv_heads=1, dim=32),  # these two make long sums for dk and dv
+    "large-group": Case(queries=(40,), keys=(20,), heads=48, kv_heads=1, dim=32),
     "gqa": _GROUPED,
     "fewer-queries": replace(_GROUPED, queries=(70,), keys=(203,)),
     "more-queries": replace(_GROUPED, queries=(203,), keys=(70,)),
@@ -31,9 +33,11 @@ CASES: dict[str, Case] = {
     "diagonal-window": Case(queries=(70,), window=(0, 0)),
     "two-sided-window": Case(queries=(140,), keys=(260,), window=(37, 70)),
     "left-window": Case(queries=(200,), keys=(60,), window=(20, None)),
+    "behind-the-window": replace(_GROUPED, queries=(20,), keys=(150,), window=(37, 0)),
     "right-window": Case(window=(-1, 5)),
     "key-range": Case(queries=(140,) * 4, key_range=True),
     "causal-key-range": Case(queries=(100,) * 4, keys=(200,) * 4, kv_heads=1, causal=True, key_range=True),
+    "finite-padding": Case(queries=(70, 70), key_range=True, finite_padding=True),
     "dropout": Case(queries=(128, 128), dropout_p=0.25),
     "causal-dropout": replace(_GROUPED, queries=(150,), dropout_p=0.1),
     "softcap": replace(_GROUPED, queries=(150,), softcap=2.0, scale=0.4),
@@ -80,6 +84,7 @@ CASES: dict[str, Case] = {
     "no-heads": Case(queries=(9,), heads=0),
     "packed": _PACKED,
     "packed-causal": replace(_PACKED, heads=6, kv_heads=2, causal=True),
+    "packed-finite": replace(_PACKED, finite_padding=True),
     "packed-uneven": _UNEVEN,
     "packed-uneven-causal": replace(_UNEVEN, causal=True, dim=128),
     "packed-window": replace(_UNEVEN, causal=True, window=(40, 0)),
@@ -96,6 +101,8 @@ CASES: dict[str, Case] = {
     "decode-long-sinks": replace(_STEP, queries=(1, 1), keys=(900, 0), heads=4, kv_heads=1, sinks=True, page_size=32),
     "decode-many": replace(_STEP, queries=(1,) * 70, keys=(30, -1, 0, 5, 30, 12, 3) * 10, heads=2, page_size=16),
     "decode-window": replace(_STEP, window=(50, 0), softcap=4.0),
+    "decode-window-nan": replace(_APPEND, window=(50, 0), finite_cache=False),
+    "pages-behind-the-window": replace(_STEP, keys=(600, 1, 0, 77), window=(50, 0), page_size=256),
     "decode-alibi": replace(_APPEND, alibi="bh"),
     "decode-value-dim": replace(_STEP, dim=192, dim_v=128),
     "decode-starts": replace(_APPEND, cache_starts=True),

@@ -23,7 +23,7 @@ QUICK_CASES = (
     "gqa", "plain", "packed-causal", "append", "sliding-window", "float16", "more-queries", "everything",
     "cache-everything", "dim-128", "deterministic", "packed-uneven", "softcap", "causal-alibi", "sinks", "dropout",
     "mask", "shared-bias", "lse-gradient", "pages-of-256", "decode-nan", "float32", "dim-256", "value-dim",
-    "low-scores", "sliced",
+    "low-scores", "sliced", "large-group", "key-range", "decode-window-nan",
 )  # fmt: skip
 
 

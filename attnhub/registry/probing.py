@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 
 from attnhub._errors import summarize
+from attnhub._problem import Problem
 from attnhub.checks.tensors import without_autocast
 from attnhub.plugin import Backend
 from attnhub.registry import files
 from attnhub.registry.records import registry
-from attnhub.registry.schema import Limit, Record, matches
+from attnhub.registry.schema import Defect, Limit, Record, matches
 from attnhub.registry.targets import Target
 
 _lock = threading.RLock()
@@ -35,8 +36,8 @@ def declared(name: str, target: Target) -> Installation:
     record = registry().records[name]
     if runs_on(record, target):
         return Installation(limits=_limits(record, target, None, ()))
-    interpreter = ", or on the CPU with TRITON_INTERPRET=1" if record.interpretable else ""
-    return Installation(f"runs on {', '.join(record.architectures)}{interpreter}; not on {target.gpu}")
+    interpreter = " without TRITON_INTERPRET=1" if record.interpretable and target.gpu.architecture == "cpu" else ""
+    return Installation(f"runs on {', '.join(record.architectures)}; not on {target.gpu}{interpreter}")
 
 
 @functools.cache
@@ -54,7 +55,21 @@ def installed(name: str, target: Target) -> Installation:
     except (Exception, SystemExit) as error:
         state = "not installed" if isinstance(error, ModuleNotFoundError) else "unusable"
         return Installation(f"{state} ({summarize(error)}). {record.install}".strip())
-    return Installation(None, backend, version, _limits(record, target, version, build_limits))
+    limits = _limits(record, target, version, build_limits)
+    for limit in limits:
+        if isinstance(limit, Defect) and limit.refuses_everything:
+            defect = f"known defect, {limit.because} ({limit.source})"
+            return Installation(f"version {version} has a {defect}. {record.install}".strip(), version=version)
+    return Installation(None, backend, version, limits)
+
+
+def backend_for(name: str, target: Target, problem: Problem) -> Backend | None:
+    """The installed backend, within the guards if the call has indices to check or may have padding."""
+    backend = installed(name, target).backend
+    is_plain = problem.call == "dense" and problem.left is None and not (problem.key_range or problem.mask_shape)
+    if backend is None or is_plain:
+        return backend
+    return pkgutil.resolve_name("attnhub.backends.guards.backend:Guarded")(backend, registry().records[name].tolerates)
 
 
 def _limits(record: Record, target: Target, version: str | None, found: tuple[Limit, ...]) -> tuple[Limit, ...]:

@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from attnhub._problem import CallKind
-from attnhub.registry.vocabulary import DType, Feature, Pass, Size, Trait
+from attnhub.registry.vocabulary import DType, Feature, Pass, Size, Tolerance, Trait
 
 
 class Data(BaseModel):
@@ -67,6 +67,11 @@ class Limit(Data):
     sizes: dict[Size, Range] = {}
     unless_forced: bool = False  # the result would be costly, or wrong only on extreme values
 
+    @property
+    def refuses_everything(self) -> bool:
+        conditions = self.calls, self.dtypes, self.has, self.lacks, self.sizes, self.unless_forced
+        return "forward" in self.passes and "backward" in self.passes and not any(conditions)
+
 
 class SharedLimit(Limit):
     backends: tuple[str, ...]
@@ -122,6 +127,7 @@ class Record(Data):
     dtypes: tuple[DType, ...]
     head_dim: Range
     features: tuple[Feature, ...] = ()
+    tolerates: tuple[Tolerance, ...] = ()
     backward: bool = True
     dropout: Literal["seeded", "exact", "8-bit", "sixteenths"] | None = None
     limits: tuple[Limit, ...] = ()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from attnhub._problem import Problem, dtype_name
+from attnhub._problem import Problem, dtype_name, has_usual_scale
 
 Pass = Literal["forward", "backward"]
 DType = Literal["float16", "bfloat16", "float32", "float64"]
@@ -20,6 +20,11 @@ Feature = Literal[
 Circumstance = Literal["unequal_lengths", "returned_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache"]
 Trait = Feature | Circumstance
 
+# What a backend copes with by itself. For the rest, backends/guards spends a copy or a launch.
+Tolerance = Literal[
+    "nonfinite_key_range", "nonfinite_neighbours", "long_sequences", "long_deterministic_sequences", "bad_cache_indices"
+]
+
 GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "lse_grad"})
 CACHE_FEATURES: frozenset[Feature] = frozenset(
     {"paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache"}
@@ -27,7 +32,7 @@ CACHE_FEATURES: frozenset[Feature] = frozenset(
 
 Size = Literal[
     "batch", "heads", "batch_heads", "seq_q", "seq_k", "extra_queries", "head_dim", "value_dim", "widest_dim",
-    "page_size", "elements", "scores", "expanded_bias",
+    "page_size", "elements", "scores", "expanded_bias", "softcap",
 ]  # fmt: skip
 
 
@@ -45,7 +50,7 @@ def features_of(p: Problem) -> dict[Feature, str]:
         "sinks": p.sinks and "sinks",
         "bias": p.bias_shape is not None and f"bias of shape {p.bias_shape}",
         "mask": p.mask_shape is not None and f"mask of shape {p.mask_shape}",
-        "nonpositive_scale": p.scale <= 0 and f"scale={p.scale}",
+        "nonpositive_scale": not has_usual_scale(p) and f"scale={p.scale}",
         "deterministic": p.deterministic and "deterministic=True",
         "bias_grad": p.bias_grad and "a gradient for bias",
         "sinks_grad": p.sinks_grad and "a gradient for sinks",
@@ -83,7 +88,8 @@ def circumstances_of(p: Problem) -> dict[Circumstance, str]:
 def _elements(p: Problem) -> int:
     """The largest tensor, counting the float32 workspaces that kernels pad to whole tiles and expand to all heads."""
     tokens = max(p.tokens_q, p.tokens_k if p.call != "cache" else 0) + 128 * p.batch
-    return tokens * p.heads * -(-max(p.dim, p.dim_v) // 32) * 32
+    step = 32 if max(p.dim, p.dim_v) <= 128 else 64
+    return tokens * p.heads * -(-max(p.dim, p.dim_v) // step) * step
 
 
 def _expanded_bias(p: Problem) -> int:
@@ -109,6 +115,7 @@ SIZES: dict[Size, Callable[[Problem], int]] = {
     "elements": _elements,
     "scores": lambda p: p.batch * p.heads * p.seq_q * p.seq_k,
     "expanded_bias": _expanded_bias,
+    "softcap": lambda p: math.ceil(p.softcap or 0),
 }
 # Those that never fall as a length grows.
 MONOTONIC_SIZES: frozenset[Size] = frozenset(SIZES.keys() - {"extra_queries"})

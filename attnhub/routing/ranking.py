@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attnhub._problem import CallKind, Problem, coarsened
 from attnhub.registry.probing import runs_on
 from attnhub.registry.records import fallback, registry
-from attnhub.registry.schema import matches
+from attnhub.registry.schema import Record, matches
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import Pass
 from attnhub.routing.estimate import Estimate, Estimator
@@ -75,10 +75,25 @@ def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem:
         host += _NEW_SHAPE_SHARE * record.new_shape_us
     if problem.strided and record.copies_strided:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
+    copies = _padding_copies(record, pass_, problem)
+    device, host = device + copies.device_us, host + copies.host_us
     if problem.call == "cache":  # decoding loops run in CUDA graphs
         return device
     host = max(host - host_lead, 0)
     return max(device, host) + 0.02 * min(device, host)
+
+
+def _padding_copies(record: Record, pass_: Pass, problem: Problem) -> Estimate:
+    """What it costs to keep NaN in padding from this backend, where others need nothing. Tables leave that out."""
+    widths = problem.dtype.itemsize * (problem.dim + problem.dim_v) / _COPY_BYTES_PER_US
+    keys_us, queries_us = problem.tokens_k * problem.kv_heads * widths, problem.tokens_q * problem.heads * widths
+    if problem.finite_padding:
+        return Estimate(0, 0)
+    if problem.call == "packed" and "nonfinite_neighbours" not in record.tolerates:  # one pass finds NaN, one copies
+        return Estimate(1.5 * keys_us, 150) if pass_ == "forward" else Estimate(1.5 * (keys_us + queries_us), 300)
+    if problem.key_range and not problem.mask_shape and "nonfinite_key_range" not in record.tolerates:
+        return Estimate(keys_us, 80)
+    return Estimate(0, 0)
 
 
 def _ordered(costs: dict[str, float], timed: list[str], target: Target, names: tuple[str, ...]) -> tuple[str, ...]:

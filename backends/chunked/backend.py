@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from attnhub.checks.tensors import without_autocast
+from attnhub.checks.values import first_seen_keys
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from ..support import cache
-from ..support.additive import COARSE_LSE
-from ..support.packing import fill_tail
+from ..support.large_lse import large_lse_bound, large_rows
 from .blocks import Blocks, part_of
 from .sequences import Cached, sequences_of
 
@@ -29,15 +29,15 @@ class Chunked(Backend):
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         with without_autocast(tensors.q.device):
-            q, (counts, overflows) = cache.append(problem, tensors), cache.key_counts(tensors)
+            q, counts = cache.append(problem, tensors), cache.key_counts(tensors)
             operands = Tensors(
                 q, tensors.k_cache, tensors.v_cache, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes,
                 key_start=tensors.cache_starts, cu_seqlens_q=tensors.cu_seqlens_q,
             )  # fmt: skip
             queries = sequences_of(tensors.cu_seqlens_q, problem.batch, problem.seq_q, q.device)
-            keys = Cached(counts, problem.seq_k, tensors.cache_starts, cache.readable_pages(tensors))
-            result = _forward(Blocks(problem, operands, queries, keys))
-            return cache.mark_overflow(result, overflows | (counts > problem.seq_k), tensors.cu_seqlens_q)
+            starts = first_seen_keys(tensors, counts, problem.left)
+            keys = Cached(counts, problem.seq_k, starts, cache.readable_pages(tensors))
+            return _forward(Blocks(problem, operands, queries, keys))
 
 
 def _blocks(problem: Problem, tensors: Tensors) -> Blocks:
@@ -51,6 +51,23 @@ def _as_rows(lse: Tensor) -> Tensor:
     return lse.mT[..., None]
 
 
+def _softmax_start(blocks: Blocks, q: Tensor) -> tuple[Tensor, Tensor]:
+    """The running maximum and sum. The former starts finite, so that a row without keys never computes inf - inf."""
+    shape, sinks = (*blocks.per_head(q).shape[:3], 1), blocks.tensors.sinks
+    top = q.new_full(shape, torch.finfo(q.dtype).min)
+    if sinks is None:
+        return top, q.new_zeros(shape)
+    top = torch.maximum(top, sinks[:, None, None])
+    return top, (sinks[:, None, None] - top).exp()
+
+
+def _softmax_step(scores: Tensor, top: Tensor, total: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Fold a block into the running maximum and sum. Also returns its weights, and the decay of the earlier ones."""
+    new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
+    weights, decay = scores.sub_(new_top).exp_(), (top - new_top).exp_()
+    return weights, decay, new_top, total * decay + weights.sum(-1, keepdim=True)
+
+
 def _forward(blocks: Blocks) -> Forward:
     problem, tensors, queries, keys = blocks.problem, blocks.tensors, blocks.queries, blocks.keys
     leading = tensors.q.shape[:-2]
@@ -59,39 +76,30 @@ def _forward(blocks: Blocks) -> Forward:
     for batch, rows in blocks.query_blocks():
         q = blocks.read(queries, tensors.q, batch, rows)
         shape = blocks.per_head(q).shape[:3]
-        # The running maximum starts finite, so that a row without keys never computes inf - inf.
-        top, total = q.new_full((*shape, 1), torch.finfo(q.dtype).min), q.new_zeros((*shape, 1))
-        if tensors.sinks is not None:
-            top = torch.maximum(top, tensors.sinks[:, None, None])
-            total = (tensors.sinks[:, None, None] - top).exp()
-        weighted = q.new_zeros((*shape, problem.dim_v))
+        (top, total), weighted = _softmax_start(blocks, q), q.new_zeros((*shape, problem.dim_v))
         for block in blocks.key_blocks(batch, rows):
             scores, _ = blocks.scores(block, q, blocks.read(keys, tensors.k, batch, block.keys))
-            new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
-            weights, decay, top = scores.sub_(new_top).exp_(), (top - new_top).exp_(), new_top
-            total = total * decay + weights.sum(-1, keepdim=True)
+            weights, decay, top, total = _softmax_step(scores, top, total)
             if (factors := blocks.dropout_factors(block)) is not None:
                 weights *= factors
             v = blocks.read(keys, tensors.v, batch, block.keys)
             weighted = weighted * decay + blocks.per_head(blocks.grouped(weights) @ v)
         queries.add(out, batch, rows, (weighted / total.masked_fill(total == 0, 1)).transpose(1, 2))
         queries.add(_as_rows(lse), batch, rows, (top + total.log()).transpose(1, 2))
-    if tensors.cu_seqlens_q is not None:
-        fill_tail(_as_rows(lse), tensors.cu_seqlens_q, -torch.inf)
     return Forward(out, lse)
 
 
-def is_coarse(lse: Tensor) -> Tensor:
-    """The rows whose weights, rebuilt from this LSE, may not sum to 1."""
-    return (lse.abs() > COARSE_LSE) & lse.isfinite()
-
-
-def _sum_of_weights(blocks: Blocks, batch: slice, rows: slice, q: Tensor, lse: Tensor) -> Tensor:
-    total = torch.zeros_like(lse)
+def _split_lse(blocks: Blocks, batch: slice, rows: slice, q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The largest score and the rest of the LSE for large rows, and (0, LSE) for the others. None if none is large."""
+    bound = large_lse_bound(blocks.problem)
+    if bound is None or (q.is_cpu and not large_rows(lse, bound).any()):
+        return None
+    top, total = _softmax_start(blocks, q)
     for block in blocks.key_blocks(batch, rows):
         scores, _ = blocks.scores(block, q, blocks.read(blocks.keys, blocks.tensors.k, batch, block.keys))
-        total += scores.sub_(lse).exp_().sum(-1, keepdim=True)
-    return total
+        _, _, top, total = _softmax_step(scores, top, total)
+    is_large = large_rows(lse, bound)
+    return torch.where(is_large, top, 0), torch.where(is_large, total.log(), lse)
 
 
 def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
@@ -109,19 +117,15 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
         if d_lse is not None:
             d_rows_lse = blocks.per_head(blocks.read(queries, _as_rows(d_lse), batch, rows))
             delta = delta - d_rows_lse.masked_fill(lse == torch.inf, 0)
-        sink_weights = None if tensors.sinks is None else (tensors.sinks[:, None, None] - lse).clamp(max=0).exp()
-        if tensors.bias is not None and (not q.is_cpu or is_coarse(lse).any()):
-            # Every gradient is linear in a row's weights and in its incoming gradient, so the latter takes the scaling.
-            total = _sum_of_weights(blocks, batch, rows, q, lse) + (0 if sink_weights is None else sink_weights)
-            total = torch.where(is_coarse(lse) & (total > 0), total, 1)
-            d_rows, delta = blocks.grouped(blocks.per_head(d_rows) / total), delta / total
-        if d_sinks is not None and sink_weights is not None:
-            d_sinks -= (sink_weights * delta).sum((0, 2, 3))
+        top, lse = _split_lse(blocks, batch, rows, q, lse) or (None, lse)
+        if d_sinks is not None and tensors.sinks is not None:
+            sinks = tensors.sinks[:, None, None] - (0 if top is None else top)
+            d_sinks -= ((sinks - lse).clamp(max=0).exp() * delta).sum((0, 2, 3))
         dq_rows = torch.zeros_like(q)
         for block in blocks.key_blocks(batch, rows):
             k, v = (blocks.read(keys, x, batch, block.keys) for x in (tensors.k, tensors.v))
             scores, capped = blocks.scores(block, q, k)
-            weights = kept = scores.sub_(lse).exp_()
+            weights = kept = (scores if top is None else scores.sub_(top)).sub_(lse).exp_()
             d_scores = blocks.per_head(d_rows @ v.mT)
             if (factors := blocks.dropout_factors(block)) is not None:
                 kept, d_scores = weights * factors, d_scores * factors

@@ -55,18 +55,17 @@ class Packed(Ragged):
 
 @dataclass
 class Cached(Ragged):
-    starts: Tensor | None
+    starts: Tensor  # of what each sequence sees
     page_table: Tensor | None
 
     def read(self, x: Tensor, batch: slice, rows: slice) -> Tensor:
         positions, exists = self._positions(batch, rows)
-        if self.starts is not None:
-            exists &= positions >= self.starts[batch, None]
+        exists &= positions >= self.starts[batch, None]
         if self.page_table is None:
             block = x[batch, rows]
         else:
             block = x[self.page_table[batch][:, positions // x.shape[1]], positions % x.shape[1]]
-        return torch.where(exists[..., None, None], block, 0)  # unused slots may hold NaN
+        return torch.where(exists[..., None, None], block, 0)  # the other slots may hold NaN
 
 
 def sequences_of(offsets: Tensor | None, batch: int, longest: int, device: torch.device) -> Dense:

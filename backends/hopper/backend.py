@@ -9,7 +9,6 @@ from torch import Tensor
 from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
 from ..support.layout import aligned, with_aligned_operands
-from ..support.packing import clear_gradient_tails, clear_result_tails
 from ..triton.launch import INTERPRETED
 from ..triton.replay import replay_backward
 from . import wide_backward
@@ -30,12 +29,11 @@ class Hopper(Backend):
         return Found(triton.__version__)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        return clear_result_tails(forward(problem, tensors, self.processors), tensors.cu_seqlens_q)
+        return forward(problem, tensors, self.processors)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
         run = backward if max(problem.dim, problem.dim_v) <= 128 else wide_backward.backward
         operands = with_aligned_operands(tensors)
-        gradients = replay_backward(run, problem, operands, saved, aligned(d_out), d_lse, self.processors)
-        return clear_gradient_tails(gradients, tensors)
+        return replay_backward(run, problem, operands, saved, aligned(d_out), d_lse, self.processors)

@@ -23,7 +23,7 @@ from ..triton.launch import allocate, ceil_div, launch
 from ..triton.scores import LOG2E
 from .compat import Descriptor, tma_add, tma_load, view_as_block
 from .descriptors import Place, describe, place_of
-from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
+from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, features_of, slope_of, unused
 from .products import (
     FREE_BARRIER,
     acc_layout,
@@ -234,7 +234,7 @@ def _stage_dq(staging: gl.shared_memory_descriptor, dq: gl.tensor) -> None:
 @gluon.jit
 def _consumer(
     dk_desc: tma.tensor_descriptor, dv_desc: tma.tensor_descriptor, sums_desc: tma.tensor_descriptor, blocks: gl.tensor,
-    scale: gl.tensor, staging: Ring, sh: Shared, schedule: Schedule, F: Features, ME: gl.constexpr,
+    scale: gl.tensor, staging: Ring, sh: Shared, schedule: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
     ORDERED: gl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: gl.constexpr = dk_desc.block_shape[3]
@@ -255,14 +255,18 @@ def _consumer(
 
         # Each stretch of elementwise work below runs beside one of this warpgroup's own products.
         for remaining in range(visits, 0, -1):
-            slope = slope_of(F, work.batch, head) * LOG2E
+            slope = slope_of(F, work.batch, head)
+            if P.pointer is not None and P.exist:
+                first = fresh((head * blocks + work.base_block + block) * QUERIES)
+                peaks = gl.load(P.pointer + first + gl.arange(0, QUERIES, PER_QUERY))
+                dots, slope = below_peaks(dots, peaks[None, :], F, slope, centre - block * QUERIES), 0.0
             k, v = _peek_again(sh.k, turn), _peek_again(sh.v, turn)
             d_out = acquire(sh.d_out, step)
             d_weights = start_product(v.slice(64 * ME, 64), d_out.permute([1, 0]))
             scores = capped(dots, F)
             exponents = scores * (F.unit * LOG2E) - sh.lse.index(slot_of(sh.q, step)).load(PER_QUERY)[None, :]
             if F.slopes is not None:
-                exponents -= slope * distances(scores, centre - block * QUERIES)
+                exponents -= slope * LOG2E * distances(scores, centre - block * QUERIES)
             first_live = 0 if F.key_start is None else key_start - key
             weights = hide_queries(gl.exp2(exponents), F, centre - block * QUERIES, first_live, key_end - key)
 
@@ -317,8 +321,8 @@ def _consumer(
 def backward_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, dk_desc: tma.tensor_descriptor,
-    dv_desc: tma.tensor_descriptor, sums_desc: tma.tensor_descriptor, Turns: gl.tensor, q_blocks: gl.tensor,
-    copies: gl.tensor, scale: gl.tensor,
+    dv_desc: tma.tensor_descriptor, sums_desc: tma.tensor_descriptor, Turns: gl.tensor, peaks: gl.tensor,
+    has_peaks: gl.tensor, q_blocks: gl.tensor, copies: gl.tensor, scale: gl.tensor,
     plan: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor,
     offsets_q: gl.tensor, offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor,
     unit: gl.tensor, left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
@@ -330,7 +334,7 @@ def backward_kernel(
         offsets_q, offsets_k, longest_q, longest_k, group, unit, left, right, key_start, key_end, cap_input, slopes,
         slopes_stride,
     )  # fmt: skip
-    schedule = Schedule(plan, batches, heads, blocks, mixed_tiles)
+    schedule, P = Schedule(plan, batches, heads, blocks, mixed_tiles), Peaks(peaks, any_peaks(has_peaks))
     sh = Shared(
         new_ring(q_desc, 2, 2), new_ring(k_desc, 1, 2), new_ring(v_desc, 1, 2), new_ring(d_out_desc, 2, 2),
         new_mailbox(4 if ORDERED else 2),
@@ -347,8 +351,8 @@ def backward_kernel(
     fence_async_shared()
     if ORDERED:
         gl.warp_specialize([
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, FIRST, ORDERED)),
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, SECOND, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, P, FIRST, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, P, SECOND, ORDERED)),
             (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F,
                          ORDERED)),
             (_dq_writer, (sums_desc, Turns, q_blocks, staging0, sh, schedule, F, FIRST)),
@@ -356,8 +360,8 @@ def backward_kernel(
         ], [4, 1, 1, 1], [240, 24, 24, 24])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, FIRST, ORDERED)),
-            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, SECOND, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging0, sh, schedule, F, P, FIRST, ORDERED)),
+            (_consumer, (dk_desc, dv_desc, sums_desc, q_blocks, scale, staging1, sh, schedule, F, P, SECOND, ORDERED)),
             (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F,
                          ORDERED)),
         ], [4, 1], [240, 24])  # fmt: skip
@@ -396,7 +400,7 @@ def backward(
         turns = allocate(q, (problem.heads, workspace.blocks, 2), torch.int32, zeroed=True)
     members, keys = heads_per_tile(problem, width, processors), KEYS.value
     heads, features = problem.heads // members, features_of(problem, tensors)._replace(group=members)
-    plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, keys)
+    plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, problem.seq_k, keys)
     dk, dv = (allocate(x, (*x.shape[:-2], heads, x.shape[-1])) for x in (k, v))
     launch(
         backward_kernel, (min(processors, blocks * heads),),
@@ -404,10 +408,10 @@ def backward(
         describe(d_out, queries, width),
         Descriptor(statistics, statistics.shape, [1], [queries], STATISTICS_LAYOUT),
         describe(dk, 64, width), describe(dv, 64, width),
-        Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.blocks,
-        heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(problem.seq_k, keys),
-        1 if problem.right is None else processors, *features,
-        variant=(problem.dtype, width, unused(features), problem.deterministic),
+        Descriptor(sums, sums.shape, [32, 1], [128, 32], _SUMS_LAYOUT), turns, workspace.peaks, workspace.has_peaks,
+        workspace.blocks, heads // problem.kv_heads, problem.scale, plan, problem.batch, heads,
+        ceil_div(problem.seq_k, keys), 1 if problem.right is None else processors, *features,
+        variant=(problem.dtype, width, unused(features), problem.deterministic, workspace.peaks is None),
     )  # fmt: skip
     if heads > problem.kv_heads:
         dk, dv = (sum_copies(x, problem.kv_heads) for x in (dk, dv))

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from attnhub.plugin import Problem, Tensors
 
 from ..triton.scores import tanh
+from .products import distances
 
 
 class Features(NamedTuple):
@@ -57,3 +58,23 @@ def capped(dots: gl.tensor, F: Features) -> gl.tensor:
     if F.cap_input is not None:
         dots = tanh(dots * F.cap_input, True)
     return dots
+
+
+class Peaks(NamedTuple):
+    """See triton/large_lse.py. `pointer` is None if no row can have one."""
+
+    pointer: Any
+    exist: Any
+
+
+@gluon.jit
+def any_peaks(HasPeaks: gl.tensor) -> gl.tensor:
+    return gl.to_tensor(False) if HasPeaks is None else gl.load(HasPeaks) != 0
+
+
+@gluon.jit
+def below_peaks(dots: gl.tensor, peaks: gl.tensor, F: Features, slope: gl.tensor, corner: gl.tensor) -> gl.tensor:
+    """A peak includes ALiBi, so that is applied here as it was when the peak was found, and not again."""
+    if F.slopes is not None:
+        dots -= slope / F.unit * distances(dots, corner)
+    return dots - peaks

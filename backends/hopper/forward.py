@@ -265,7 +265,7 @@ def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
     out = q.new_empty(size=(*batch, rows, heads, problem.dim_v))
     lse = q.new_empty(size=(*batch, heads, rows), dtype=torch.float32) if problem.needs_lse else None
     is_dealt, mixed_tiles = order_for(problem, shape, processors)
-    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, shape.rows, is_dealt)
+    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, problem.seq_q, shape.rows, is_dealt)
     launch(
         forward_kernel, (min(processors, blocks * heads),),
         describe(q, 64, shape.chunk_width), describe(k, shape.keys, shape.chunk_width),

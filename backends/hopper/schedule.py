@@ -31,17 +31,25 @@ class Schedule(NamedTuple):
     mixed_tiles: Any  # about how many of the last tiles go longest first, so that the kernel ends on short ones
 
 
-@triton.jit(do_not_specialize=["Offsets", "batches"])
+@triton.jit
+def _count_blocks(
+    Offsets: tl.tensor, batch: tl.tensor, exists: tl.tensor, longest: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """As in `place_of`, a sequence ends at its bound, which keeps one that is too long within its own workspace."""
+    length = tl.load(Offsets + batch + 1, mask=exists, other=0) - tl.load(Offsets + batch, mask=exists, other=0)
+    return tl.cdiv(tl.minimum(length, longest), ROWS)
+
+
+@triton.jit(do_not_specialize=["Offsets", "batches", "longest"])
 def plan_kernel(
-    Plan: tl.tensor, Offsets: tl.tensor, batches: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    Plan: tl.tensor, Offsets: tl.tensor, batches: tl.tensor, longest: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     batch = tl.program_id(0)
     first = tl.cast(0, tl.int32)
     for start in range(0, batch, BLOCK):
         earlier = start + tl.arange(0, BLOCK)
-        ends = tl.load(Offsets + earlier + 1, mask=earlier < batch, other=0)
-        first += tl.sum(tl.cdiv(ends - tl.load(Offsets + earlier, mask=earlier < batch, other=0), ROWS))
-    blocks = tl.cdiv(tl.load(Offsets + batch + 1) - tl.load(Offsets + batch), ROWS)
+        first += tl.sum(_count_blocks(Offsets, earlier, earlier < batch, longest, ROWS))
+    blocks = _count_blocks(Offsets, batch, batch < batches, longest, ROWS)
     for start in range(0, blocks, BLOCK):
         block = start + tl.arange(0, BLOCK)
         entry = Plan + 2 + 3 * (first + block)
@@ -53,15 +61,15 @@ def plan_kernel(
         tl.store(Plan + 1, first + blocks)
 
 
-def plan_tiles(x: Tensor, offsets: Tensor | None, rows: int, is_dealt: bool = False) -> tuple[Any, int]:
+def plan_tiles(x: Tensor, offsets: Tensor | None, longest: int, rows: int, is_dealt: bool = False) -> tuple[Any, int]:
     """The plan for tiles of `rows` rows of x, and at most how many blocks each head has over all sequences."""
     if offsets is None:
-        batches, length, _, _ = x.shape
-        return _NO_PLAN if is_dealt else allocate(x, (1,), torch.int32, zeroed=True), batches * ceil_div(length, rows)
+        blocks = x.shape[0] * ceil_div(longest, rows)
+        return _NO_PLAN if is_dealt else allocate(x, (1,), torch.int32, zeroed=True), blocks
     batches = len(offsets) - 1
     blocks = len(x) // rows + batches
     plan = allocate(x, (2 + 3 * blocks,), torch.int32)
-    launch(plan_kernel, (batches,), plan, offsets, batches, rows, _PLAN_BLOCK)
+    launch(plan_kernel, (batches,), plan, offsets, batches, longest, rows, _PLAN_BLOCK)
     return plan, blocks
 
 

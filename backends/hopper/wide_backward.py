@@ -35,13 +35,14 @@ def _query_gradient(
     problem: Problem, tensors: Tensors, operands: tuple[Descriptor, ...], workspace: Workspace, processors: int
 ) -> Tensor:
     q, features, (chunks, width, _) = tensors.q, features_of(problem, tensors), _widths(problem)
-    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, 128)
+    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, problem.seq_q, 128)
     dq = allocate(q, q.shape)
     launch(
         wide_queries_kernel, (min(processors, blocks * problem.heads),), *operands,
-        describe(dq, 64, width), workspace.statistics, workspace.blocks, problem.scale, plan,
-        problem.batch, problem.heads, ceil_div(problem.seq_q, 128), 1 if problem.right is None else 3 * processors,
-        *features, chunks, variant=(problem.dtype, chunks, unused(features)),
+        describe(dq, 64, width), workspace.statistics, workspace.peaks, workspace.has_peaks, workspace.blocks,
+        problem.scale, plan, problem.batch, problem.heads, ceil_div(problem.seq_q, 128),
+        1 if problem.right is None else 3 * processors, *features, chunks,
+        variant=(problem.dtype, chunks, unused(features), workspace.peaks is None),
     )  # fmt: skip
     return dq
 
@@ -58,13 +59,14 @@ def _key_gradients(
     # At 192 and 128, dK and dV fit the registers together, with no room for a softcap's derivative or a copy.
     fit_together = value_width == 128 and problem.softcap is None and not COPIES_OPERANDS
     for wanted in (BOTH,) if fit_together else (DK, DV):
-        plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, 128)
+        plan, blocks = plan_tiles(k, tensors.cu_seqlens_k, problem.seq_k, 128)
         launch(
             wide_keys_kernel, (min(processors, blocks * heads),), *operands,
             Descriptor(statistics, statistics.shape, [1], [64], STATISTICS_LAYOUT), describe(dk, 64, width),
-            describe(dv, 64, value_width // 2), workspace.blocks, heads // problem.kv_heads, problem.scale, plan,
-            problem.batch, heads, ceil_div(problem.seq_k, 128), 1 if problem.right is None else processors,
-            *features, chunks, wanted.value, variant=(problem.dtype, chunks, wanted.value, unused(features)),
+            describe(dv, 64, value_width // 2), workspace.peaks, workspace.has_peaks, workspace.blocks,
+            heads // problem.kv_heads, problem.scale, plan, problem.batch, heads, ceil_div(problem.seq_k, 128),
+            1 if problem.right is None else processors, *features, chunks, wanted.value,
+            variant=(problem.dtype, chunks, wanted.value, unused(features), workspace.peaks is None),
         )  # fmt: skip
     if heads > problem.kv_heads:
         dk, dv = (sum_copies(x, problem.kv_heads) for x in (dk, dv))

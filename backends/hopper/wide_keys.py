@@ -14,8 +14,8 @@ from ..triton.scores import LOG2E
 from .backward import FIRST, SECOND, first_visit, hide_queries, next_visit, work_of
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
 from .compat import tma_load
-from .features import UNSPECIALISED, Features, capped, slope_of
-from .products import FREE_BARRIER, acc_layout, distances, pack, pair_arrive, pair_sync
+from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, slope_of
+from .products import FREE_BARRIER, acc_layout, distances, fresh, pack, pair_arrive, pair_sync
 from .rings import fill, first_step, new_blocks, new_ring, release, slot_of, wait_until_full
 from .schedule import Schedule, count_tiles, draw_tile, new_mailbox, receive_tile
 
@@ -40,6 +40,10 @@ class Keys(NamedTuple):
     centre: Any  # the query that stands at the first
     first_live: Any
     end_live: Any
+    peaks: Any
+    has_peaks: Any
+    q_blocks: Any  # of each head in the workspace
+    base_block: Any
 
 
 @gluon.jit
@@ -82,10 +86,15 @@ def _weights(
     WANTED: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """P. For dK it comes multiplied by the softcap's derivative."""
-    scores, centre = capped(dots, F), mine.centre - block * QUERIES
+    slope, centre = slope_of(F, mine.batch, head), mine.centre - block * QUERIES
+    if mine.peaks is not None and mine.has_peaks:
+        first = fresh((head * mine.q_blocks + mine.base_block + block) * QUERIES)
+        peaks = gl.load(mine.peaks + first + gl.arange(0, QUERIES, gl.SliceLayout(0, acc_layout(QUERIES))))
+        dots, slope = below_peaks(dots, peaks[None, :], F, slope, centre), 0.0
+    scores = capped(dots, F)
     exponents = scores * (F.unit * LOG2E) - _per_query(sh.lse, sh, step)
     if F.slopes is not None:
-        exponents -= slope_of(F, mine.batch, head) * LOG2E * distances(scores, centre)
+        exponents -= slope * LOG2E * distances(scores, centre)
     weights = gl.exp2(exponents)
     if F.cap_input is not None and WANTED != DV:
         gl.static_assert(WANTED == DK)
@@ -198,8 +207,8 @@ def _visit(
 
 @gluon.jit
 def _consumer(
-    dk_desc: tma.tensor_descriptor, dv_desc: tma.tensor_descriptor, scale: gl.tensor,
-    staging: gl.shared_memory_descriptor, sh: Shared, schedule: Schedule, F: Features, ME: gl.constexpr,
+    dk_desc: tma.tensor_descriptor, dv_desc: tma.tensor_descriptor, scale: gl.tensor, q_blocks: gl.tensor,
+    staging: gl.shared_memory_descriptor, sh: Shared, schedule: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
     WANTED: gl.constexpr, BORROWS: gl.constexpr,
 ) -> None:  # fmt: skip
     if ME == SECOND:
@@ -215,7 +224,8 @@ def _consumer(
         if WANTED != DV:
             wait_until_full(sh.v, own)
         centre = key + work.queries.length - work.keys.length
-        mine = Keys(work.batch, centre, 0 if F.key_start is None else key_start - key, key_end - key)
+        first_live = 0 if F.key_start is None else key_start - key
+        mine = Keys(work.batch, centre, first_live, key_end - key, P.pointer, P.exist, q_blocks, work.base_block)
 
         dk, dv = zero_chunks(sh.q), zero_chunks(sh.d_out)
         dk, dv, left_over = _visit(dk, dv, None, step, sh, F, mine, head, block, ME, WANTED)
@@ -249,7 +259,8 @@ def _consumer(
 def wide_keys_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, dk_desc: tma.tensor_descriptor,
-    dv_desc: tma.tensor_descriptor, q_blocks: gl.tensor, copies: gl.tensor, scale: gl.tensor, plan: gl.tensor,
+    dv_desc: tma.tensor_descriptor, peaks: gl.tensor, has_peaks: gl.tensor, q_blocks: gl.tensor, copies: gl.tensor,
+    scale: gl.tensor, plan: gl.tensor,
     batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor, offsets_q: gl.tensor,
     offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor, unit: gl.tensor,
     left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
@@ -262,7 +273,7 @@ def wide_keys_kernel(
         offsets_q, offsets_k, longest_q, longest_k, group, unit, left, right, key_start, key_end, cap_input, slopes,
         slopes_stride,
     )  # fmt: skip
-    schedule = Schedule(plan, batches, heads, blocks, mixed_tiles)
+    schedule, P = Schedule(plan, batches, heads, blocks, mixed_tiles), Peaks(peaks, any_peaks(has_peaks))
     k_ring = new_ring(k_desc, 2, 1, CHUNKS)
     sh = Shared(
         new_ring(q_desc, SLOTS, 2, CHUNKS), k_ring, k_ring if WANTED == DV else new_ring(v_desc, 2, 1),
@@ -273,7 +284,7 @@ def wide_keys_kernel(
     staging = sh.v.buffers if BORROWS else new_blocks(dv_desc, 2)
     fence_async_shared()
     gl.warp_specialize([
-        (_consumer, (dk_desc, dv_desc, scale, staging, sh, schedule, F, FIRST, WANTED, BORROWS)),
-        (_consumer, (dk_desc, dv_desc, scale, staging, sh, schedule, F, SECOND, WANTED, BORROWS)),
+        (_consumer, (dk_desc, dv_desc, scale, q_blocks, staging, sh, schedule, F, P, FIRST, WANTED, BORROWS)),
+        (_consumer, (dk_desc, dv_desc, scale, q_blocks, staging, sh, schedule, F, P, SECOND, WANTED, BORROWS)),
         (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F, WANTED)),
     ], [4, 1], [240, 24])  # fmt: skip

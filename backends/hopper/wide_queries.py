@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..triton.scores import LOG2E
 from .backward import FIRST, SECOND
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
-from .features import UNSPECIALISED, Features, capped, slope_of
+from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, slope_of
 from .forward import Work, work_of
 from .products import FREE_BARRIER, acc_layout, between, distances, pack, pair_arrive, pair_sync, row_numbers
 from .rings import fill, first_step, new_blocks, new_ring, release, wait_until_full
@@ -34,6 +34,8 @@ class Queries(NamedTuple):
     delta: Any
     position: Any  # of the first
     slope: Any
+    peaks: Any
+    has_peaks: Any
 
 
 @gluon.jit
@@ -96,10 +98,13 @@ def _key_block(
     d_weights = start_dots(rings.d_out, ME, rings.v, step)
     pair_arrive(FREE_BARRIER + 1 - ME)
 
-    scores = capped(warpgroup_mma_wait(1, deps=[dots]), F)
+    dots, slope = warpgroup_mma_wait(1, deps=[dots]), mine.slope
+    if mine.peaks is not None and mine.has_peaks:
+        dots, slope = below_peaks(dots, mine.peaks[:, None], F, slope, mine.position - key), 0.0
+    scores = capped(dots, F)
     exponents = scores * (F.unit * LOG2E) - mine.lse[:, None]
     if F.slopes is not None:
-        exponents -= mine.slope * distances(scores, mine.position - key)
+        exponents -= slope * LOG2E * distances(scores, mine.position - key)
     weights = gl.exp2(exponents)
     if F.cap_input is not None:
         weights *= 1 - scores * scores
@@ -113,7 +118,7 @@ def _key_block(
 @gluon.jit
 def _consumer(
     dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, q_blocks: gl.tensor, scale: gl.tensor,
-    staging: gl.shared_memory_descriptor, rings: Rings, schedule: Schedule, F: Features, ME: gl.constexpr,
+    staging: gl.shared_memory_descriptor, rings: Rings, schedule: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
     BORROWS: gl.constexpr,
 ) -> None:  # fmt: skip
     if ME == SECOND:
@@ -130,7 +135,8 @@ def _consumer(
         wait_until_full(rings.q, own)
         wait_until_full(rings.d_out, own)
         position = row + work.keys.length - work.queries.length
-        mine = Queries(lse, delta, position, slope_of(F, work.batch, work.head) * LOG2E)
+        peaks = None if P.pointer is None else gl.load(P.pointer + at, mask=rows < work.queries.length, other=0.0)
+        mine = Queries(lse, delta, position, slope_of(F, work.batch, work.head), peaks, P.exist)
 
         dq, d_scores = _key_block(zero_chunks(rings.k), None, step, rings, F, work, mine, work.last_block * KEYS, ME)
         for block in range(work.last_block - 1, work.first_block - 1, -1):
@@ -156,7 +162,8 @@ def _consumer(
 @gluon.jit(do_not_specialize=[*UNSPECIALISED, "q_blocks"])
 def wide_queries_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    d_out_desc: tma.tensor_descriptor, dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, q_blocks: gl.tensor,
+    d_out_desc: tma.tensor_descriptor, dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, peaks: gl.tensor,
+    has_peaks: gl.tensor, q_blocks: gl.tensor,
     scale: gl.tensor, plan: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor,
     offsets_q: gl.tensor, offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor,
     unit: gl.tensor, left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
@@ -168,7 +175,7 @@ def wide_queries_kernel(
         offsets_q, offsets_k, longest_q, longest_k, group, unit, left, right, key_start, key_end, cap_input, slopes,
         slopes_stride,
     )  # fmt: skip
-    schedule = Schedule(plan, batches, heads, blocks, mixed_tiles)
+    schedule, P = Schedule(plan, batches, heads, blocks, mixed_tiles), Peaks(peaks, any_peaks(has_peaks))
     rings = Rings(
         new_ring(q_desc, 2, 1, CHUNKS), new_ring(k_desc, 2 if BORROWS else 3, 2, CHUNKS),
         new_ring(v_desc, 1 if BORROWS else 3, 2), new_ring(d_out_desc, 2, 1), new_mailbox(2),
@@ -176,7 +183,7 @@ def wide_queries_kernel(
     staging = rings.d_out.buffers if BORROWS else new_blocks(dq_desc, 2)
     fence_async_shared()
     gl.warp_specialize([
-        (_consumer, (dq_desc, Statistics, q_blocks, scale, staging, rings, schedule, F, FIRST, BORROWS)),
-        (_consumer, (dq_desc, Statistics, q_blocks, scale, staging, rings, schedule, F, SECOND, BORROWS)),
+        (_consumer, (dq_desc, Statistics, q_blocks, scale, staging, rings, schedule, F, P, FIRST, BORROWS)),
+        (_consumer, (dq_desc, Statistics, q_blocks, scale, staging, rings, schedule, F, P, SECOND, BORROWS)),
         (_producer, (q_desc, k_desc, v_desc, d_out_desc, rings, schedule, F)),
     ], [4, 1], [240, 24])  # fmt: skip

@@ -13,12 +13,17 @@ from torch import Tensor
 from attnhub.plugin import Forward, Problem, Tensors
 
 from ..triton.access import Rows, load_tile, lse_offset, rows_of, span_of, store_tile
+from ..triton.large_lse import has_large_rows, sink_weights, split_lse
 from ..triton.launch import allocate, ceil_div, launch, padded
-from ..triton.scores import LOG2E
+from ..triton.scores import Features, features_of
+from ..triton.softmax import exponent_offset
+from ..triton.tiles import family_of
 
 
 class Workspace(NamedTuple):
     statistics: Tensor  # every query's base-2 LSE, then every delta = sum(out * d_out) - d_lse
+    peaks: Tensor | None  # every query's, see triton/large_lse.py. None if no row can have one
+    has_peaks: Tensor | None
     dq_sums: Tensor  # in the register order of the kernel that adds to them
     blocks: int  # of each head
     queries: int  # in a block
@@ -42,11 +47,12 @@ def _locate(
     return span_of(Offsets, batch, longest), head, piece * 64, first_block * QUERIES + piece * 64
 
 
-@triton.jit(do_not_specialize=["lse_stride", "longest", "heads", "blocks"])
+@triton.jit(do_not_specialize=["lse_stride", "longest", "longest_k", "heads", "group", "blocks"])
 def prepare_kernel(
-    Out: Rows, DOut: Rows, Lse: tl.tensor, DLse: tl.tensor, Sinks: tl.tensor, DSinks: tl.tensor, Statistics: tl.tensor,
-    Sums: tl.tensor, Offsets: tl.tensor, lse_stride: tl.tensor, longest: tl.tensor, heads: tl.tensor, blocks: tl.tensor,
-    QUERIES: tl.constexpr, WIDTH: tl.constexpr,
+    Q: Rows, K: Rows, Out: Rows, DOut: Rows, F: Features, Lse: tl.tensor, DLse: tl.tensor, DSinks: tl.tensor,
+    Statistics: tl.tensor, Peaks: tl.tensor, HasPeaks: tl.tensor, Sums: tl.tensor, Offsets: tl.tensor,
+    OffsetsK: tl.tensor, lse_stride: tl.tensor, longest: tl.tensor, longest_k: tl.tensor, heads: tl.tensor,
+    group: tl.tensor, blocks: tl.tensor, QUERIES: tl.constexpr, WIDTH: tl.constexpr, D: tl.constexpr,
 ) -> None:  # fmt: skip
     span, head, row, at = _locate(Offsets, longest, heads, blocks, QUERIES)
     if row // QUERIES * QUERIES >= tl.maximum(span.length, 1):
@@ -56,14 +62,17 @@ def prepare_kernel(
     rows = tl.arange(0, 64)
     lse_at = lse_offset(Offsets, span, head, heads, lse_stride) + row + rows
     lse = tl.load(Lse + lse_at, mask=rows < span.length - row, other=float("-inf"))
-    is_empty = lse == float("-inf")
     if DLse is not None:
-        delta -= tl.load(DLse + lse_at, mask=~is_empty, other=0.0)
+        delta -= tl.load(DLse + lse_at, mask=lse != float("-inf"), other=0.0)
+    peaks = tl.zeros([64], tl.float32)
+    if Peaks is not None:
+        if has_large_rows(lse, F):
+            q, keys = load_tile(Q, span, head, row, 64, D), span_of(OffsetsK, span.batch, longest_k)
+            peaks, lse = split_lse(lse, HasPeaks, q, K, F, span, keys, head, group, row, 32)
+        tl.store(Peaks + at + rows, peaks)
     if DSinks is not None:
-        tl.store(
-            DSinks + tl.program_id(0), -tl.sum(tl.where(is_empty, 0.0, tl.exp(tl.load(Sinks + head) - lse) * delta))
-        )
-    tl.store(Statistics + at + rows, tl.where(is_empty, float("inf"), lse * LOG2E))  # +inf makes a row's weights 0
+        tl.store(DSinks + tl.program_id(0), -tl.sum(sink_weights(F, head, peaks, lse) * delta))
+    tl.store(Statistics + at + rows, exponent_offset(lse))
     tl.store(Statistics + tl.cast(heads, tl.int64) * blocks * QUERIES + at + rows, delta)
     if Sums is not None:
         tl.store(Sums + at * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
@@ -99,13 +108,17 @@ def prepare(
     statistics = allocate(saved.lse, (2 * rows,))
     sums = allocate(saved.lse, (with_sums * rows * width // 32, 32))
     sink_parts = allocate(saved.lse, (programs,), zeroed=True) if problem.sinks_grad else None
+    features, peaks, has_peaks = features_of(problem, tensors, family_of("sm_90")), None, None
+    if features.large_lse:
+        peaks, has_peaks = allocate(saved.lse, (rows,)), allocate(saved.lse, (1,), torch.int32, zeroed=True)
     launch(
-        prepare_kernel, (programs,), rows_of(saved.out), rows_of(d_out), saved.lse, d_lse,
-        tensors.sinks if problem.sinks_grad else None, sink_parts, statistics, sums if with_sums else None,
-        tensors.cu_seqlens_q, saved.lse.shape[-1], problem.seq_q, problem.heads, blocks, queries, width, warps=8,
+        prepare_kernel, (programs,), rows_of(tensors.q), rows_of(tensors.k), rows_of(saved.out), rows_of(d_out),
+        features, saved.lse, d_lse, sink_parts, statistics, peaks, has_peaks, sums if with_sums else None,
+        tensors.cu_seqlens_q, tensors.cu_seqlens_k, saved.lse.shape[-1], problem.seq_q, problem.seq_k, problem.heads,
+        problem.heads // problem.kv_heads, blocks, queries, width, padded(problem.dim), warps=8,
     )  # fmt: skip
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, problem.heads), 0)
-    return Workspace(statistics, sums, blocks, queries, width), d_sinks
+    return Workspace(statistics, peaks, has_peaks, sums, blocks, queries, width), d_sinks
 
 
 def finish(problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:

@@ -4,8 +4,6 @@ import functools
 
 import torch
 
-from attnhub.plugin import Backend
-
 
 @functools.cache
 def triton_works(device: torch.device) -> bool:
@@ -13,11 +11,8 @@ def triton_works(device: torch.device) -> bool:
         return False
     try:
         from ..triton.backend import TritonCuda
-        from ..triton.tail import clear_tail
 
-        backend: Backend = TritonCuda()
-        backend.probe(device)
-        clear_tail(torch.empty(1, 1, 8, device=device), torch.zeros(1, dtype=torch.int32, device=device), 0.0)
+        TritonCuda().probe(device)
     except Exception:
         return False
     return True

@@ -7,16 +7,16 @@ from attnhub.plugin import Problem, Tensors
 
 from .layout import collapsed
 
-# An LSE this large has too few bits left to hold the log of its row's sum. A bias of `finfo.min` leads to one.
-COARSE_LSE = 2.0**16
-
 
 def additive_scores(problem: Problem, tensors: Tensors) -> Tensor | None:
     """A tensor in q's dtype that broadcasts to (B, H, Sq, Sk), with a full key axis and rows on 16 bytes."""
     bias = None if tensors.bias is None else collapsed(tensors.bias)
     masks = [] if tensors.mask is None else [collapsed(tensors.mask)]
     if problem.key_range:
-        masks.append(_key_range_mask(problem, tensors))
+        masks.append(key_range_mask(problem, tensors))
+    has_band = problem.left is not None or problem.right is not None
+    if has_band and bias is not None and any(x.shape[2] > 1 for x in (bias, *masks)) and not problem.finite_padding:
+        masks.append(_band_mask(problem, bias.device))  # a kernel may add the bias, NaN and all, after it masks
     if not masks and (bias is None or _is_ready(bias, problem)):
         return None if bias is None else bias.view(-1).view(bias.shape)
     outer = torch.broadcast_shapes(*(x.shape for x in (bias, *masks) if x is not None))[:3]
@@ -32,7 +32,14 @@ def _is_ready(bias: Tensor, problem: Problem) -> bool:
     return bias.shape[-1] == problem.seq_k and not (problem.seq_k % 8 or bias.data_ptr() % 16) and bias.is_contiguous()
 
 
-def _key_range_mask(problem: Problem, tensors: Tensors) -> Tensor:
+def _band_mask(problem: Problem, device: torch.device) -> Tensor:
+    mask = torch.ones(problem.seq_q, problem.seq_k, dtype=torch.bool, device=device)
+    shift = problem.seq_k - problem.seq_q
+    mask = mask if problem.right is None else mask.tril_(shift + problem.right)
+    return mask if problem.left is None else mask.triu_(shift - problem.left)
+
+
+def key_range_mask(problem: Problem, tensors: Tensors) -> Tensor:
     keys = torch.arange(problem.seq_k, device=tensors.q.device)
     start = 0 if tensors.key_start is None else tensors.key_start[:, None, None, None]
     end = problem.seq_k if tensors.key_end is None else tensors.key_end[:, None, None, None]

@@ -1,21 +1,23 @@
-"""What surrounds a read-only cache kernel: the append, rotary, idle slots and overflow. Nothing waits for the GPU."""
+"""What surrounds a read-only cache kernel: the append, rotary and idle slots. Nothing waits for the GPU.
+
+The lengths, and the pages that are used, have been checked.
+"""
 
 import torch
 from torch import Tensor
 
 from attnhub._problem import cache_capacity
-from attnhub.plugin import CacheTensors, Forward, Problem
+from attnhub.checks.values import locate_tokens, new_slots
+from attnhub.plugin import CacheTensors, Problem
 
-from .packing import locate_tokens
 
-
-def key_counts(tensors: CacheTensors) -> tuple[Tensor, Tensor]:
-    """How many keys each sequence may read once the new ones are in, and which sequences overflow."""
-    lengths, capacity = tensors.cache_lengths, cache_capacity(tensors)
-    if tensors.k_new is not None:
-        new = tensors.k_new.shape[1] if tensors.cu_seqlens_q is None else tensors.cu_seqlens_q.diff()
-        lengths = torch.where(lengths < 0, 0, lengths.clamp(max=capacity + 1) + new)
-    return lengths.clamp(0, capacity), lengths > capacity
+def key_counts(tensors: CacheTensors) -> Tensor:
+    """How many keys each sequence may read once the new ones are in."""
+    lengths = tensors.cache_lengths
+    if tensors.k_new is None:
+        return lengths.clamp(min=0)
+    new = tensors.k_new.shape[1] if tensors.cu_seqlens_q is None else tensors.cu_seqlens_q.diff()
+    return torch.where(lengths < 0, 0, lengths + new)
 
 
 def readable_pages(tensors: CacheTensors) -> Tensor | None:
@@ -23,46 +25,25 @@ def readable_pages(tensors: CacheTensors) -> Tensor | None:
     return None if tensors.page_table is None else tensors.page_table.clamp(0, len(tensors.k_cache) - 1)
 
 
-def mark_overflow(result: Forward, overflows: Tensor, offsets: Tensor | None) -> Forward:
-    """Turn the results of the sequences that overflow into NaN."""
-    if offsets is None:
-        out_rows, lse_rows = overflows[:, None, None, None], overflows[:, None, None]
-    elif len(overflows):
-        sequence, _, is_real = locate_tokens(offsets, len(result.out))
-        lse_rows = overflows[sequence] & is_real
-        out_rows = lse_rows[:, None, None]
-    else:
-        return result
-    result.out.masked_fill_(out_rows, torch.nan)
-    if result.lse is not None:
-        result.lse.masked_fill_(lse_rows, torch.nan)
-    return result
-
-
 def append(problem: Problem, tensors: CacheTensors) -> Tensor:
     """Write the new tokens into the cache, and return q: turned, if there are rotary tables."""
     q, k_new, v_new = tensors.q, tensors.k_new, tensors.v_new
     if k_new is None or v_new is None or not (problem.batch and cache_capacity(tensors)):
         return q
-    counts, overflows = key_counts(tensors)
-    sequence, position, is_real = _last_positions(k_new, counts, tensors.cu_seqlens_q)
     if problem.rotary:
-        q = _rotate(q, _last_positions(q, counts, tensors.cu_seqlens_q)[1], problem, tensors)
-        k_new = _rotate(k_new, position, problem, tensors)
-    if len(position):
-        writes = is_real & ((tensors.cache_lengths >= 0) & ~overflows)[sequence]
-        _write(tensors, k_new.flatten(0, -3), v_new.flatten(0, -3), sequence, position, writes)
+        q, k_new = (_rotate(x, _last_positions(x, tensors), problem, tensors) for x in (q, k_new))
+    if k_new.shape[-3]:
+        _write(tensors, k_new.flatten(0, -3), v_new.flatten(0, -3))
     return q
 
 
-def _last_positions(x: Tensor, counts: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Sequence, position and realness of each token of x, taken as the last tokens of their sequences."""
+def _last_positions(x: Tensor, tensors: CacheTensors) -> Tensor:
+    """The position of each token of x, taken as the last tokens of their sequences."""
+    counts, offsets = key_counts(tensors), tensors.cu_seqlens_q
     if offsets is None:
-        at = torch.arange(x.shape[0] * x.shape[1], device=x.device)
-        sequence = at // max(x.shape[1], 1)
-        return sequence, counts[sequence] - x.shape[1] + at % max(x.shape[1], 1), at >= 0
-    sequence, index, is_real = locate_tokens(offsets, len(x))
-    return sequence, (counts - offsets.diff())[sequence] + index, is_real
+        return counts[:, None] + torch.arange(-x.shape[1], 0, device=x.device)
+    sequence, index, _ = locate_tokens(offsets, len(x))
+    return (counts - offsets.diff())[sequence] + index
 
 
 def _rotate(x: Tensor, position: Tensor, problem: Problem, tensors: CacheTensors) -> Tensor:
@@ -83,15 +64,15 @@ def _rotate(x: Tensor, position: Tensor, problem: Problem, tensors: CacheTensors
     return precise.to(x.dtype)
 
 
-def _write(tensors: CacheTensors, k: Tensor, v: Tensor, sequence: Tensor, position: Tensor, writes: Tensor) -> None:
-    pages, page_size = tensors.k_cache.shape[:2]
-    page, slot = sequence, position.long().clamp(0, cache_capacity(tensors) - 1)
-    if tensors.page_table is not None:
-        page, slot = tensors.page_table[sequence, slot // page_size].long(), slot % page_size
-        writes = writes & (page >= 0) & (page < pages)
+def _write(tensors: CacheTensors, k: Tensor, v: Tensor) -> None:
+    _, page, slot, is_written = new_slots(tensors)
     # Dropping tokens would need their count on the host. So each skipped one repeats a real write or, if there is
     # none, writes back what its slot holds.
-    source = torch.where(writes, torch.arange(len(writes), device=k.device), writes.int().argmax())
-    target = page[source].clamp(0, pages - 1), slot[source]
-    for cache, new in (tensors.k_cache, k), (tensors.v_cache, v):
-        cache[target] = torch.where(writes[source, None, None], new[source], cache[target])
+    source = torch.where(is_written, torch.arange(len(k), device=k.device), is_written.int().argmax())
+    target = page[source].clamp(0, len(tensors.k_cache) - 1), slot[source]
+    # Both are ready before either is written. Only inference mode may write to a cache that was made in it.
+    caches, keeps = (tensors.k_cache, tensors.v_cache), is_written[source, None, None]
+    rows = [torch.where(keeps, new[source], cache[target]) for new, cache in zip((k, v), caches, strict=True)]
+    with torch.inference_mode():
+        for cache, written in zip(caches, rows, strict=True):
+            cache[target] = written

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnhub.checks.values import locate_tokens
 from attnhub.plugin import Backend, Forward, Gradients, Problem, Tensors
 
 from .additive import additive_scores, empty_rows, expanded, finite_lse
 from .layout import aligned, packed_tight
-from .packing import clear_gradient_tails, clear_result_tails, locate_tokens
 
 _LSE_MULTIPLE = 32
 
@@ -38,8 +38,7 @@ class CutlassAdapter(Backend):
         scores = additive_scores(problem, tensors)
         out, lse, rng_state = self.run_forward(problem, tensors, _operands(problem, tensors, scores))
         lse = _unpadded_lse(lse, problem, tensors, scores) if lse is not None and problem.needs_lse else None
-        result = Forward(out if problem.call == "dense" else out[0], lse, rng_state)
-        return clear_result_tails(result, tensors.cu_seqlens_q)
+        return Forward(out if problem.call == "dense" else out[0], lse, rng_state)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
@@ -59,7 +58,7 @@ class CutlassAdapter(Backend):
         if d_scores is not None and problem.bias_grad and problem.bias_shape:
             d_scores = d_scores.tril_(problem.seq_k - problem.seq_q) if problem.right == 0 else d_scores
             d_bias = d_scores.sum_to_size(problem.bias_shape)
-        return clear_gradient_tails(Gradients(dq, dk, dv, d_bias), tensors)
+        return Gradients(dq, dk, dv, d_bias)
 
 
 def _four_axes(x: Tensor) -> Tensor:
@@ -78,7 +77,7 @@ def _unpadded_lse(lse: Tensor, problem: Problem, tensors: Tensors, scores: Tenso
         lse = lse[..., : problem.seq_q]
         return lse if scores is None else lse.masked_fill(empty_rows(problem, scores), -torch.inf)
     sequence, index, _ = locate_tokens(tensors.cu_seqlens_q, problem.tokens_q)
-    rows = lse.transpose(0, 1)[:, sequence, index.clamp(max=problem.seq_q - 1)]
+    rows = lse.transpose(0, 1)[:, sequence, index.clamp(0, problem.seq_q - 1)]
     return rows.masked_fill_(_has_no_keys(problem, tensors), -torch.inf) if problem.may_have_empty_rows else rows
 
 

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnhub.checks.values import first_seen_keys
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 
 from . import cache
 from .acceleration import triton_works
 from .additive import finite_lse
 from .layout import aligned, with_aligned_operands
-from .packing import clear_gradient_tails, clear_result_tails
 
 
 class FlashAdapter(Backend):
-    """A subclass makes the three calls, on aligned tensors. It may leave tails unwritten and empty rows' LSE +inf."""
+    """A subclass makes the three calls, on aligned tensors. It may give an empty row an LSE of +inf."""
 
     def run_forward(self, problem: Problem, tensors: Tensors) -> Forward:
         raise NotImplementedError
@@ -30,7 +30,7 @@ class FlashAdapter(Backend):
         raise NotImplementedError
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        return _tidied(self.run_forward(problem, with_aligned_operands(tensors)), problem, tensors.cu_seqlens_q)
+        return _tidied(self.run_forward(problem, with_aligned_operands(tensors)), problem)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
@@ -38,9 +38,7 @@ class FlashAdapter(Backend):
         if d_lse is not None and saved.lse is not None and problem.may_have_empty_rows:
             d_lse = d_lse.masked_fill(saved.lse == -torch.inf, 0)
         saved = Forward(saved.out, finite_lse(saved.lse, problem), saved.rng_state)
-        return clear_gradient_tails(
-            self.run_backward(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse), tensors
-        )
+        return self.run_backward(problem, with_aligned_operands(tensors), saved, aligned(d_out), d_lse)
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         # Their own appends check no bounds, and each turns queries by a rule of its own.
@@ -48,19 +46,25 @@ class FlashAdapter(Backend):
             from ..triton.append import append
         else:
             append = cache.append
-        counts, overflows = cache.key_counts(tensors)
-        starts = None if tensors.cache_starts is None else torch.minimum(tensors.cache_starts.clamp(min=0), counts)
+        counts = cache.key_counts(tensors)
+        starts = None if tensors.cache_starts is None else first_seen_keys(tensors, counts, None)
         prepared = tensors._replace(
             q=aligned(append(problem, tensors)), cache_lengths=counts, cache_starts=starts,
             page_table=cache.readable_pages(tensors),
         )  # fmt: skip
-        result = _tidied(self.run_cache(problem, prepared), problem, tensors.cu_seqlens_q)
-        return cache.mark_overflow(result, overflows, tensors.cu_seqlens_q)
+        return _tidied(self.run_cache(problem, prepared), problem)
 
 
 def sides(problem: Problem) -> tuple[int, int]:
     """The band with -1 for an open side."""
     return -1 if problem.left is None else problem.left, -1 if problem.right is None else problem.right
+
+
+def first_keys_to_read(problem: Problem, tensors: CacheTensors) -> Tensor | None:
+    """`cache_starts`, moved up to the window if what lies behind that may be NaN: a kernel reads whole tiles."""
+    if problem.left is None or problem.finite_cache:
+        return tensors.cache_starts
+    return first_seen_keys(tensors, tensors.cache_lengths, problem.left)
 
 
 def operands(problem: Problem, tensors: Tensors) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def new_gradients(tensors: Tensors) -> Gradients:
     return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
 
 
-def _tidied(result: Forward, problem: Problem, offsets: Tensor | None) -> Forward:
+def _tidied(result: Forward, problem: Problem) -> Forward:
     out, lse, rng_state = result
     if not problem.needs_lse:
         lse = None
@@ -85,4 +89,4 @@ def _tidied(result: Forward, problem: Problem, offsets: Tensor | None) -> Forwar
         lse.nan_to_num_(nan=torch.nan, posinf=-torch.inf, neginf=-torch.inf)
     if lse is not None and problem.returns_lse:  # they give a NaN row the LSE of an empty one, which merge would drop
         lse.masked_fill_(out[..., 0].isnan().mT, torch.nan)
-    return clear_result_tails(Forward(out, lse, rng_state), offsets)
+    return Forward(out, lse, rng_state)

@@ -94,10 +94,12 @@ def _tile(
 @triton.jit
 def load_tile(
     X: Rows, span: Span, head: tl.tensor, start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    column: tl.tensor = 0,
+    column: tl.tensor = 0, first_live: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
-    """Rows from `start` on, with zeros past the end of the sequence or of a row."""
+    """Rows from `start` on, with zeros before `first_live` and past the end of the sequence or of a row."""
     pointers, inside = _tile(X, span, head, start, column, ROWS, COLUMNS)
+    if first_live is not None:
+        inside &= tl.arange(0, ROWS)[:, None] >= first_live - start
     return tl.load(pointers, mask=inside, other=0.0)
 
 

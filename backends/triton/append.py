@@ -71,13 +71,13 @@ def append_kernel(
     columns, value_columns = tl.arange(0, D)[None, :], tl.arange(0, DV)[None, :]
 
     if Cos is not None:  # noqa: SIM102 (this test is made at compile time, the next at run time)
-        if index < queries.length:
+        if (index >= 0) & (index < queries.length):
             live, position = (head < heads)[:, None], tl.maximum(keys - queries.length + index, 0)
             q = _load_turned(Q, Cos, Sin, position, queries, index, head, columns, live, HALF, INTERLEAVED)
             pointers = head_pointer(TurnedQ, Span(batch, queries.first + index, queries.length), head)
             tl.store(pointers[:, None] + columns, q, mask=live & (columns < Q.width))
 
-    if (keys > 0) & (index < new.length) & (tl.program_id(1) * HEADS < kv_heads):
+    if (keys > 0) & (index >= 0) & (index < new.length) & (tl.program_id(1) * HEADS < kv_heads):
         position = keys - new.length + index
         page, slot = find_slots(P, table_stride, batch, tl.zeros_like(head) + position, head < kv_heads)
         live = ((head < kv_heads) & (page >= 0) & (page < pages))[:, None]

@@ -8,7 +8,6 @@ from torch import Tensor
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 from attnhub.registry.targets import target_of
 
-from ..support.packing import clear_gradient_tails, clear_result_tails
 from .append import append
 from .backward import backward
 from .decode import decode
@@ -16,6 +15,7 @@ from .forward import forward
 from .launch import INTERPRETED
 from .replay import replay_backward, replay_forward
 from .tiles import Family, family_of
+from .toolchain import require_toolchain
 
 
 class TritonCuda(Backend):
@@ -31,25 +31,25 @@ class TritonCuda(Backend):
         elif INTERPRETED:
             raise RuntimeError("TRITON_INTERPRET=1 is set, and the interpreter is only for CPU tensors")
         else:
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
-            self.aim_at(target_of(device).gpu.architecture, processors)
+            architecture = target_of(device).gpu.architecture
+            with torch.cuda.device(device):
+                require_toolchain(architecture)
+            self.aim_at(architecture, torch.cuda.get_device_properties(device).multi_processor_count)
         return Found(triton.__version__)
 
     def aim_at(self, architecture: str, processors: int) -> None:
         self.family, self.processors = family_of(architecture), processors
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        return clear_result_tails(replay_forward(forward, problem, tensors, self.family), tensors.cu_seqlens_q)
+        return replay_forward(forward, problem, tensors, self.family)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
-        gradients = replay_backward(backward, problem, tensors, saved, d_out, d_lse, self.family)
-        return clear_gradient_tails(gradients, tensors)
+        return replay_backward(backward, problem, tensors, saved, d_out, d_lse, self.family)
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
-        result = replay_forward(_append_and_decode, problem, tensors, self.family, self.processors)
-        return clear_result_tails(result, tensors.cu_seqlens_q)
+        return replay_forward(_append_and_decode, problem, tensors, self.family, self.processors)
 
 
 class TritonRocm(TritonCuda):

@@ -9,11 +9,12 @@ from torch import Tensor
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
 from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
-from .band import hide_keys, hide_queries, keys_in_reach, queries_in_reach
+from .band import hide_keys, hide_queries, keys_in_reach, live_span, load_keys, queries_in_reach
 from .bias_gradient import bias_gradient
-from .coarse import split_lse
 from .gradient_steps import (
     Statistics,
+    any_peaks,
+    load_peaks,
     load_statistics,
     new_statistics,
     score_gradients,
@@ -21,8 +22,9 @@ from .gradient_steps import (
     store_statistics,
     through_softcap,
 )
+from .large_lse import below_peaks, has_large_rows, sink_weights, split_lse
 from .launch import allocate, ceil_div, launch, padded
-from .scores import LOG2E, Features, features_of, head_of, modify
+from .scores import Features, features_of, head_of, modify
 from .softmax import exponent_offset, weights_from
 from .tiles import Family, Tile
 
@@ -44,28 +46,30 @@ def dq_kernel(
     rows, columns = tl.arange(0, BQ), tl.arange(0, BK)[None, :]
     reach = keys_in_reach(F, batch, keys.length, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
 
-    q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
-    delta = tl.sum(load_tile(Out, queries, h, q0, BQ, DV).to(tl.float32) * d_out.to(tl.float32), 1)
     at, exists = lse_offset(OffsetsQ, queries, h, heads, lse_stride) + q0 + rows, rows < queries.length - q0
     lse = tl.load(Lse + at, mask=exists, other=float("-inf"))
+    q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
+    delta = tl.sum(load_tile(Out, queries, h, q0, BQ, DV).to(tl.float32) * d_out.to(tl.float32), 1)
     if DLse is not None:
         delta -= tl.load(DLse + at, mask=lse != float("-inf"), other=0.0)
-    log_sum = tl.zeros([BQ], tl.float32)
-    if F.bias is not None:
-        lse, log_sum = split_lse(lse, q, K, keys, h // group, F, head, reach, q0, BK)
+    peaks, has_peaks = tl.zeros([BQ], tl.float32), False if S.has_peaks is None else has_large_rows(lse, F)
+    if S.has_peaks is not None and has_peaks:
+        peaks, lse = split_lse(lse, S.has_peaks, q, K, F, queries, keys, h, group, q0, BK)
     if DSinks is not None:
-        share = tl.where(lse == float("-inf"), 0.0, tl.exp2((tl.load(F.sinks + h) - lse) * LOG2E - log_sum))
-        tl.store(DSinks + (tl.cast(batch, tl.int64) * heads + h) * blocks + block, -tl.sum(share * delta))
-    offset = exponent_offset(F, lse)
-    store_statistics(S, statistics_rows(S, OffsetsQ, queries, h, q0, BQ), offset, delta, log_sum)
+        part = (tl.cast(batch, tl.int64) * heads + h) * blocks + block
+        tl.store(DSinks + part, -tl.sum(sink_weights(F, h, peaks, lse) * delta))
+    offset, live = exponent_offset(lse), live_span(F, keys)
+    store_statistics(S, statistics_rows(S, OffsetsQ, queries, h, q0, BQ), offset, delta, peaks)
 
     dq = tl.zeros([BQ, D], tl.float32)
     for k0 in range(reach.start // BK * BK, reach.end, BK):
-        k, v = load_tile(K, keys, h // group, k0, BK, D), load_tile(V, keys, h // group, k0, BK, DV)
+        k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         scores, capped = modify(dots, F, head, q0, k0, rows[:, None], columns)
-        weights = hide_keys(weights_from(F, scores, offset[:, None], log_sum[:, None]), F, reach, k0, 0.0)
+        if has_peaks:
+            scores = below_peaks(scores, peaks[:, None])
+        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
         d_scores, _ = score_gradients(F, head, q0, k0, rows[:, None], columns, weights, d_weights, delta[:, None])
         dq = tl.dot(through_softcap(F, d_scores, capped).to(k.dtype), k, dq, input_precision=F.precision)
     store_tile(DQ, queries, h, q0, dq * F.scale)
@@ -90,18 +94,22 @@ def dkv_kernel(
     rows, columns = tl.arange(0, BQ)[None, :], tl.arange(0, BK)[:, None]
     reach = queries_in_reach(F, batch, queries.length, keys.length, k0, BK)
 
-    k, v = load_tile(K, keys, kv_head, k0, BK, D), load_tile(V, keys, kv_head, k0, BK, DV)
+    live, has_peaks = live_span(F, keys), any_peaks(S)
+    k, v = load_keys(K, F, live, kv_head, k0, BK, D), load_keys(V, F, live, kv_head, k0, BK, DV)
     dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, DV], tl.float32)
     for member in range(group):
         h = kv_head * group + member
         head = head_of(F, batch, h, queries.length, keys.length)
         for q0 in range(reach.start // BQ * BQ, reach.end, BQ):
             q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
-            offset, delta, log_sum = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
+            at = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
+            offset, delta = load_statistics(S, at)
             dots = tl.dot(k, q.T, input_precision=F.precision)
             d_weights = tl.dot(v, d_out.T, input_precision=F.precision)  # faster here than next to its use
             scores, capped = modify(dots, F, head, q0, k0, rows, columns)
-            weights = hide_queries(weights_from(F, scores, offset[None, :], log_sum[None, :]), F, reach, q0)
+            if has_peaks:
+                scores -= load_peaks(S, at)[None, :]
+            weights = hide_queries(weights_from(F, scores, offset[None, :]), F, reach, q0)
             d_scores, survivors = score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta[None, :])
             if DValues is not None:
                 dv = tl.dot(survivors.to(q.dtype), d_out, dv, input_precision=F.precision)

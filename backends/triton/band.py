@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .access import Rows, Span, load_tile
 from .scores import Features
 
 NOWHERE = tl.constexpr(2**30)
@@ -30,6 +31,29 @@ def live_keys(F: Features, batch: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor
     if F.key_end is not None:
         end = tl.maximum(tl.minimum(tl.load(F.key_end + batch), keys), 0)
     return start, end
+
+
+class LiveKeys(NamedTuple):
+    batch: Any
+    first: Any  # as in a Span
+    start: Any
+    end: Any
+
+
+@triton.jit
+def live_span(F: Features, keys: Span) -> LiveKeys:
+    start, end = live_keys(F, keys.batch, keys.length)
+    return LiveKeys(keys.batch, keys.first, start, end)
+
+
+@triton.jit
+def load_keys(
+    X: Rows, F: Features, live: LiveKeys, head: tl.tensor, k0: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    column: tl.tensor = 0,
+) -> tl.tensor:  # fmt: skip
+    """Keys or values, with zeros outside the key range: NaN there would survive a weight of 0."""
+    span = Span(live.batch, live.first, live.end)
+    return load_tile(X, span, head, k0, ROWS, COLUMNS, column, None if F.key_start is None else live.start)
 
 
 @triton.jit

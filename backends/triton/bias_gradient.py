@@ -13,8 +13,9 @@ from torch import Tensor
 from attnhub.plugin import Problem
 
 from .access import Rows, load_tile, span_of
-from .band import hide_keys, keys_in_reach
-from .gradient_steps import Statistics, load_statistics, score_gradients
+from .band import hide_keys, keys_in_reach, live_span, load_keys
+from .gradient_steps import Statistics, any_peaks, load_peaks, load_statistics, score_gradients, statistics_rows
+from .large_lse import below_peaks
 from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, head_of, load_bias, modify
 from .softmax import weights_from
@@ -53,23 +54,26 @@ def bias_gradient_kernel(
 
     owner = head_of(F, own_batch, own_head, seq_q, seq_k)
     bias = load_bias(F, owner, own_q * BQ, own_k * BK, rows[:, None], columns[None, :])  # the same at every step
-    total = tl.zeros([BQ, BK], tl.float32)
+    total, has_peaks = tl.zeros([BQ, BK], tl.float32), any_peaks(S)
     for step in range(steps):
         k_block, rest = _take(zero + step, k_blocks, own_k, SUM_KEYS)
         q_block, rest = _take(rest, q_blocks, own_q, SUM_QUERIES)
         h, rest = _take(rest, heads, own_head, SUM_HEADS)
         batch = rest if SUM_BATCH else own_batch
         q0, k0 = q_block * BQ, k_block * BK
-        queries, keys = span_of(None, batch, seq_q), span_of(None, batch, seq_k)
+        queries, live = span_of(None, batch, seq_q), live_span(F, span_of(None, batch, seq_k))
         head = head_of(F, batch, h, seq_q, seq_k)
         reach = keys_in_reach(F, batch, seq_k, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
         q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
-        k, v = load_tile(K, keys, h // group, k0, BK, D), load_tile(V, keys, h // group, k0, BK, DV)
-        offset, delta, log_sum = load_statistics(S, None, queries, h, q0, BQ)
+        k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
+        at = statistics_rows(S, None, queries, h, q0, BQ)
+        offset, delta = load_statistics(S, at)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         scores, _ = modify(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
-        weights = hide_keys(weights_from(F, scores, offset[:, None], log_sum[:, None]), F, reach, k0, 0.0)
+        if has_peaks:
+            scores = below_peaks(scores, load_peaks(S, at)[:, None])
+        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
         total += score_gradients(
             F, head, q0, k0, rows[:, None], columns[None, :], weights, d_weights, delta[:, None]
         )[0]  # fmt: skip

@@ -9,13 +9,27 @@ import triton
 import triton.language as tl
 
 from attnhub._problem import cache_capacity
+from attnhub.checks.faults import REPORTED_LENGTH, fault_flags
 from attnhub.plugin import CacheTensors, Forward, Problem, Tensors
 
 from .access import Rows, Span, head_pointer, lse_offset, rows_of, span_of
 from .band import hide_keys, keys_in_reach
 from .forward import new_results
 from .launch import allocate, ceil_div, launch, padded
-from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
+from .paging import (
+    OVERFLOW,
+    PAGE_NUMBER,
+    Cache,
+    Pages,
+    cache_of,
+    count_keys,
+    find_slots,
+    has_bad_page,
+    new_tokens,
+    pages_of,
+    report,
+    slot_pointers,
+)
 from .scores import Features, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
 from .tiles import Family, Tile
@@ -24,6 +38,7 @@ _MAX_SPLITS = 128
 _SHORT_CACHE, _LONG_CACHE = 1024, 4096  # keys
 FEWEST_KEYS = tl.constexpr(256)  # in a split
 WINDOW = tl.constexpr(64)
+_REPORTED_LENGTH = tl.constexpr(REPORTED_LENGTH)
 
 
 @triton.jit
@@ -50,13 +65,16 @@ def _longest_first(Lengths: tl.tensor, rank: tl.tensor, batches: tl.tensor) -> t
 
 
 @triton.jit(
-    do_not_specialize=["longest_q", "new", "capacity", "table_stride", "kv_heads", "splits", "batches", "lse_stride"]
-)
+    do_not_specialize=[
+        "longest_q", "new", "capacity", "pages", "table_stride", "kv_heads", "splits", "batches", "lse_stride",
+    ]
+)  # fmt: skip
 def decode_kernel(
     Q: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, F: Features, Out: Rows,
-    Lse: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor, longest_q: tl.tensor, new: tl.tensor, capacity: tl.tensor,
-    table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, batches: tl.tensor, lse_stride: tl.tensor,
-    GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, SORT: tl.constexpr,
+    Lse: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor, Faults: tl.tensor, longest_q: tl.tensor, new: tl.tensor,
+    capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor,
+    batches: tl.tensor, lse_stride: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr,
+    BK: tl.constexpr, SORT: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(longest_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
@@ -69,7 +87,8 @@ def decode_kernel(
         return
     if Offsets is not None:
         new *= queries.length
-    keys, overflows = count_keys(Lengths, batch, new, capacity)
+    keys, is_bad = count_keys(Lengths, batch, new, capacity)
+    report(Faults, OVERFLOW, is_bad & (tl.load(Lengths + batch) != _REPORTED_LENGTH))
     rows, column = r0 + tl.arange(0, BQ), tl.program_id(1) * DV
     token, h, exists = rows // GROUP, kv_head * GROUP + rows % GROUP, rows < queries.length * GROUP
     head = head_of(F, batch, h[:, None], queries.length, keys)
@@ -78,12 +97,17 @@ def decode_kernel(
     start = reach.start // BK * BK
     share = tl.cdiv(tl.maximum(tl.cdiv(reach.end - start, splits), FEWEST_KEYS), BK) * BK
     start += split * share
+    end = tl.minimum(start + share, reach.end)
 
     own_rows = Span(batch, queries.first + token, queries.length)
     columns = tl.arange(0, D)[None, :]
     q = tl.load(head_pointer(Q, own_rows, h)[:, None] + columns, mask=exists[:, None] & (columns < Q.width), other=0.0)
+    if P is not None:  # checked apart from the loop, which then pays nothing for it
+        has_no_page = has_bad_page(P, table_stride, pages, batch, tl.maximum(start, reach.start), end, 256)
+        report(Faults, PAGE_NUMBER, has_no_page)
+        is_bad, end = is_bad | has_no_page, tl.where(has_no_page, 0, end)
     out, total, top = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32), tl.full([BQ], LOWEST, tl.float32)
-    for k0 in range(start, tl.minimum(start + share, reach.end), BK):
+    for k0 in range(start, end, BK):
         positions = k0 + tl.arange(0, BK)
         live = (positions >= reach.start) & (positions < reach.end)
         page, slot = find_slots(P, table_stride, batch, positions, live)
@@ -96,7 +120,7 @@ def decode_kernel(
     sink = None
     if F.sinks is not None:  # it joins the first split only
         sink = tl.where(split == 0, tl.load(F.sinks + h), float("-inf"))
-    factor, lse = softmax_end(top, tl.where(overflows, float("nan"), total), F.unit, sink)
+    factor, lse = softmax_end(top, tl.where(is_bad, float("nan"), total), F.unit, sink)
     out *= factor[:, None]
     columns = column + tl.arange(0, DV)[None, :]
     inside, at = exists[:, None] & (columns < Out.width), lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride)
@@ -170,16 +194,15 @@ def decode(problem: Problem, tensors: CacheTensors, q: torch.Tensor, family: Fam
     if splits > 1:
         part_out, part_lse = allocate(lse, (lse.numel(), splits, problem.dim_v)), allocate(lse, (lse.numel(), splits))
     modifiers = Tensors(q, q, q, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes, key_start=tensors.cache_starts)
-    # With packed queries the kernel multiplies this by each sequence's own count.
-    new = 0 if tensors.k_new is None else 1 if problem.packed_queries else tensors.k_new.shape[1]
     (pages, table_stride), out_rows = pages_of(tensors), rows_of(out)
     programs = problem.batch * ceil_div(problem.seq_q * group, tile.queries) * splits * problem.kv_heads
     launch(
         decode_kernel, (programs, ceil_div(problem.dim_v, columns)),
         rows_of(q), cache_of(tensors.k_cache), cache_of(tensors.v_cache), pages, tensors.cache_lengths,
         tensors.cu_seqlens_q, features_of(problem, modifiers, family), out_rows, lse, part_out, part_lse,
-        problem.seq_q, new, cache_capacity(tensors), table_stride, problem.kv_heads, splits, problem.batch,
-        lse.shape[-1], group, padded(problem.dim), columns, tile.queries, tile.keys, sort, tile=tile,
+        fault_flags(q.is_cuda), problem.seq_q, new_tokens(tensors), cache_capacity(tensors), len(tensors.k_cache),
+        table_stride, problem.kv_heads, splits, problem.batch, lse.shape[-1], group, padded(problem.dim), columns,
+        tile.queries, tile.keys, sort, tile=tile,
     )  # fmt: skip
     if splits > 1:
         most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (_MAX_SPLITS, 32)

@@ -7,7 +7,7 @@ import triton.language as tl
 from attnhub.plugin import Forward, Problem, Tensors
 
 from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
-from .band import hide_keys, keys_in_reach
+from .band import hide_keys, keys_in_reach, live_span, load_keys
 from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, drop, features_of, head_of, modify
 from .softmax import LOWEST, softmax_end, softmax_step
@@ -31,15 +31,15 @@ def forward_kernel(
     rows, columns = tl.arange(0, BQ), tl.arange(0, BK)[None, :]
     reach = keys_in_reach(F, batch, keys.length, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
 
-    q = load_tile(Q, queries, h, q0, BQ, D)
+    q, live = load_tile(Q, queries, h, q0, BQ, D), live_span(F, keys)
     out, total, top = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32), tl.full([BQ], LOWEST, tl.float32)
     for k0 in range(reach.start // BK * BK, reach.end, BK):
-        k = load_tile(K, keys, h // group, k0, BK, D)
+        k = load_keys(K, F, live, h // group, k0, BK, D)
         scores, _ = modify(tl.dot(q, k.T, input_precision=F.precision), F, head, q0, k0, rows[:, None], columns)
         scores = hide_keys(scores, F, reach, k0, float("-inf"))
         weights, decay, top, total = softmax_step(scores, top, total, F.unit)
         weights = drop(weights, F, head, q0, k0, rows[:, None], columns)
-        v = load_tile(V, keys, h // group, k0, BK, DV, column)
+        v = load_keys(V, F, live, h // group, k0, BK, DV, column)
         out = tl.dot(weights.to(v.dtype), v, out * decay[:, None], input_precision=F.precision)
 
     factor, lse = softmax_end(top, total, F.unit, None if F.sinks is None else tl.load(F.sinks + h))

@@ -8,14 +8,15 @@ import triton.language as tl
 
 from attnhub.plugin import Problem
 
+from ..support.large_lse import large_lse_bound
 from .access import Span
 from .launch import allocate, ceil_div, constant
 from .scores import Features, Head, drop
 
 
 class Statistics(NamedTuple):
-    """What the dQ kernel writes for each query: the exponent offset, delta = sum(out * d_out) - d_lse, and with a bias
-    the `log_sum` of `weights_from`.
+    """What the dQ kernel writes for each query: the exponent offset, delta = sum(out * d_out) - d_lse, and the peak of
+    large_lse.py.
 
     They are (H, planes, tokens), with each sequence padded to whole blocks of that kernel, so that loads need no mask.
     """
@@ -23,15 +24,18 @@ class Statistics(NamedTuple):
     pointer: Any
     stride: Any
     block: Any
-    planes: Any
+    has_peaks: Any  # one flag, or None if no row can have a peak
+
+
+_PLANES = tl.constexpr(3)
 
 
 def new_statistics(problem: Problem, block: int, like: torch.Tensor) -> Statistics:
     is_dense = problem.call == "dense"
     blocks = problem.batch * ceil_div(problem.seq_q, block) if is_dense else problem.tokens_q // block + problem.batch
-    planes = 3 if problem.bias_shape else 2
-    values = allocate(like, (problem.heads, planes, blocks * block), torch.float32)
-    return Statistics(values, blocks * block, constant(block), constant(planes))
+    values = allocate(like, (problem.heads, _PLANES.value, blocks * block), torch.float32)
+    has_peaks = allocate(like, (1,), torch.int32, zeroed=True) if large_lse_bound(problem) else None
+    return Statistics(values, blocks * block, constant(block), has_peaks)
 
 
 @triton.jit
@@ -39,24 +43,29 @@ def statistics_rows(
     S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
     block = span.batch * tl.cdiv(span.length, S.block) if Offsets is None else span.first // S.block + span.batch
-    return tl.cast(head, tl.int64) * S.planes * S.stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
+    return tl.cast(head, tl.int64) * _PLANES * S.stride + tl.cast(block, tl.int64) * S.block + q0 + tl.arange(0, ROWS)
 
 
 @triton.jit
-def store_statistics(S: Statistics, at: tl.tensor, offset: tl.tensor, delta: tl.tensor, log_sum: tl.tensor) -> None:
+def store_statistics(S: Statistics, at: tl.tensor, offset: tl.tensor, delta: tl.tensor, peaks: tl.tensor) -> None:
     tl.store(S.pointer + at, offset)
     tl.store(S.pointer + S.stride + at, delta)
-    if S.planes == 3:
-        tl.store(S.pointer + S.stride + S.stride + at, log_sum)
+    tl.store(S.pointer + S.stride + S.stride + at, peaks)
 
 
 @triton.jit
-def load_statistics(
-    S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    at = statistics_rows(S, Offsets, span, head, q0, ROWS)
-    log_sum = tl.load(S.pointer + S.stride + S.stride + at) if S.planes == 3 else tl.zeros([ROWS], tl.float32)
-    return tl.load(S.pointer + at), tl.load(S.pointer + S.stride + at), log_sum
+def load_statistics(S: Statistics, at: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.load(S.pointer + at), tl.load(S.pointer + S.stride + at)
+
+
+@triton.jit
+def load_peaks(S: Statistics, at: tl.tensor) -> tl.tensor:
+    return tl.load(S.pointer + S.stride + S.stride + at)
+
+
+@triton.jit
+def any_peaks(S: Statistics) -> tl.tensor:
+    return False if S.has_peaks is None else tl.load(S.has_peaks) != 0
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 """Repairs that Triton's interpreter needs to run the kernels correctly. They hold only during our own launches.
 
 The interpreter keeps bfloat16 as raw 16-bit integers and does integer arithmetic on them, truncates where a GPU
-rounds, broadcasts a comparison of scalars as integers (which 3.9 refuses as a mask), and in 3.6 cannot take a loop
-bound from a tensor under numpy 2.4. All its private names are used here alone.
+rounds, rounds twice in a fused multiply-add, gives a dot product other last bits in another tile, broadcasts a
+comparison of scalars as integers (which 3.9 refuses as a mask), and in 3.6 cannot take a loop bound from a tensor
+under numpy 2.4. All its private names are used here alone.
 """
 
 import contextlib
@@ -34,15 +35,21 @@ def _round_to_bfloat16(data: Any) -> Any:
 
 @contextlib.contextmanager
 def repaired() -> Iterator[None]:
-    cast, dot, splat = _Builder.cast_impl, _Builder.create_dot, _Builder.create_splat
+    cast, splat = _Builder.cast_impl, _Builder.create_splat
     patch_tensor = interpreter._patch_lang_tensor
 
     def new_cast(self: Any, x: Any, dtype: Any, *_rounding: Any) -> Any:
         x = _widen(x)
         return _round_to_bfloat16(x.data) if dtype.scalar == tl.bfloat16 else cast(self, x, dtype)
 
-    def new_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
-        return dot(self, _widen(a), _widen(b), *rest)
+    def new_dot(self: Any, a: Any, b: Any, start: Any, *_precision: Any) -> Any:
+        sums = _widen(a).data.astype(np.float64) @ _widen(b).data.astype(np.float64) + start.data
+        return interpreter.TensorHandle(sums.astype(start.data.dtype), start.dtype.scalar)
+
+    def new_fma(self: Any, x: Any, y: Any, z: Any) -> Any:
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
 
     def new_splat(self: Any, block: Any, x: Any) -> Any:
         return splat(self, block, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == np.bool_ else x)
@@ -54,7 +61,12 @@ def repaired() -> Iterator[None]:
     with (
         _lock,
         mock.patch.multiple(
-            _Builder, cast_impl=new_cast, create_fp_to_fp=new_cast, create_dot=new_dot, create_splat=new_splat
+            _Builder,
+            cast_impl=new_cast,
+            create_fp_to_fp=new_cast,
+            create_dot=new_dot,
+            create_fma=new_fma,
+            create_splat=new_splat,
         ),
         mock.patch.object(interpreter, "_patch_lang_tensor", new_patch_tensor),
         np.errstate(all="ignore"),

@@ -67,7 +67,9 @@ def launch(
 ) -> None:  # fmt: skip
     """`variant` must determine all that the kernel is specialised on. A kernel that takes descriptors needs one."""
     grid = (*grid, 1, 1)[:3]
-    if variant is None and built.IS_UNDERSTOOD and not INTERPRETED:
+    if INTERPRETED:
+        variant = None
+    elif variant is None and built.IS_UNDERSTOOD:
         variant = built.variant_of(kernel.fn, arguments)
     key = variant is not None and (kernel.fn, device := built.current_device(), tile, warps, variant)
     if launcher := _launchers.get(key):

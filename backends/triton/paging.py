@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attnhub.checks.faults import Fault
 from attnhub.plugin import CacheTensors
 
 from .launch import constant
+
+OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
 
 
 class Cache(NamedTuple):
@@ -38,6 +41,31 @@ def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:
     """The page table, and its row stride. That grows with the lengths, so kernels do not specialise on it."""
     table = tensors.page_table
     return (None, 0) if table is None else (Pages(table, constant(tensors.k_cache.shape[1])), table.stride(0))
+
+
+def new_tokens(tensors: CacheTensors) -> int:
+    """The tokens that a sequence appends. With packed queries, a kernel multiplies this by the sequence's own count."""
+    return 0 if tensors.k_new is None else tensors.k_new.shape[1] if tensors.cu_seqlens_q is None else 1
+
+
+@triton.jit
+def has_bad_page(
+    P: Pages, table_stride: tl.tensor, pages: tl.tensor, batch: tl.tensor, start: tl.tensor, end: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether any position from `start` to `end` lies on a page that the cache does not have."""
+    highest, last = tl.zeros([BLOCK], tl.uint32), tl.where(start < end, tl.cdiv(end, P.size), 0)
+    for first in tl.range(start // P.size, last, BLOCK, num_stages=1):
+        entries = first + tl.arange(0, BLOCK)
+        page = tl.load(P.table + tl.cast(batch, tl.int64) * table_stride + entries, mask=entries < last, other=0)
+        highest = tl.maximum(highest, page.to(tl.uint32))  # a negative number becomes a huge one
+    return (start < end) & (tl.max(highest, 0) >= tl.cast(pages, tl.uint32))
+
+
+@triton.jit
+def report(Faults: tl.tensor, fault: tl.tensor, is_found: tl.tensor) -> None:
+    """See attnhub/checks/faults.py."""
+    tl.store(Faults + fault, 1, mask=is_found)
 
 
 @triton.jit

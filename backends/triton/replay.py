@@ -89,7 +89,7 @@ def _rebuilder(values: Sequence[Any], numbers: dict[int, int]) -> _Rebuild:
     """A function that makes `values` again, round other tensors. Raises KeyError if one of them has no number."""
     template, direct, nested = list(values), [], []
     for at, value in enumerate(values):
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not value.is_cpu:  # the pinned flags are the same in every call
             direct.append((at, numbers[id(value)]))
         elif isinstance(value, tuple) and any(isinstance(part, Tensor) for part in value):
             nested.append((at, _rebuilder(value, numbers)))

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attnhub._problem import has_usual_scale
 from attnhub.plugin import Problem, Tensors
 
 from ..support.dropout import threshold
+from ..support.large_lse import large_lse_bound
 from ..support.layout import collapsed
 from . import dropout
 from .launch import INTERPRETED, constant
@@ -52,13 +54,14 @@ class Features(NamedTuple):
     seed: Any
     threshold: Any
     keep_scale: Any
+    large_lse: Any
     heads_outermost: Any  # the order of programs that keeps a head's bias in L2 while the whole batch reads it
 
 
 def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
     scale, softcap, slopes, rate = problem.scale, problem.softcap, tensors.alibi_slopes, problem.dropout_p
     unit, gain = softcap or scale, None
-    if tensors.bias is not None or not 1e-6 < unit < 1e6:
+    if tensors.bias is not None or not (softcap or has_usual_scale(problem)):
         unit, gain = 1.0, unit
     is_half = problem.dtype != torch.float32
     return Features(
@@ -69,7 +72,7 @@ def features_of(problem: Problem, tensors: Tensors, family: Family) -> Features:
         *_with_strides(tensors.bias), *_with_strides(tensors.mask),
         problem.seq_k if problem.bias_shape or problem.mask_shape else None,
         tensors.seed, threshold(rate) if rate else None, 1 / (1 - rate) if rate else None,
-        constant(_is_shared_by_the_batch(tensors.bias)),
+        large_lse_bound(problem), constant(_is_shared_by_the_batch(tensors.bias)),
     )  # fmt: skip
 
 

@@ -14,9 +14,11 @@ def exponent_factor(top: tl.tensor, unit: tl.tensor) -> tl.tensor:
     """For each row, the factor with which exp((score - top) * unit) is exp2(score * factor - top * factor).
 
     The rounding of a huge `top * factor` would overflow the exponential. Scores that large have no bits left below 1,
-    so that only ties and clear winners mean anything: those rows take a factor of 1, which is exact.
+    so that only ties and clear winners mean anything: those rows take the power of two below it, which is exact.
     """
-    return tl.where(tl.abs(top) * (unit * LOG2E) < 2.0**24, unit * LOG2E, 1.0)
+    factor = tl.cast(unit * LOG2E, tl.float32)
+    power_of_two = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(top) * factor < 2.0**24, factor, tl.where(top == LOWEST, 1.0, power_of_two))
 
 
 @triton.jit
@@ -24,7 +26,7 @@ def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, unit: tl.t
     """Fold a tile into the running maximum and sum. Returns its weights, and the decay of the earlier ones."""
     new_top = tl.maximum(top, tl.max(scores, 1))
     factor = exponent_factor(new_top, unit)
-    weights = tl.exp2(scores * factor[:, None] - (new_top * factor)[:, None])
+    weights = tl.exp2(tl.fma(scores, factor[:, None], -(new_top * factor)[:, None]))
     decay = tl.exp2((top - new_top) * factor)
     return weights, decay, new_top, total * decay + tl.sum(weights, 1)
 
@@ -41,16 +43,11 @@ def softmax_end(top: tl.tensor, total: tl.tensor, unit: tl.tensor, sink: tl.tens
 
 
 @triton.jit
-def exponent_offset(F: Features, lse: tl.tensor) -> tl.tensor:
-    """The LSE as `weights_from` takes it. An empty row's becomes +inf, which makes all its weights 0."""
-    lse = tl.where(lse == float("-inf"), float("inf"), lse)
-    if F.bias is None:
-        lse *= LOG2E
-    return lse
+def exponent_offset(lse: tl.tensor) -> tl.tensor:
+    """The LSE as `weights_from` takes it, in base 2. An empty row's becomes +inf, which makes all its weights 0."""
+    return tl.where(lse == float("-inf"), float("inf"), lse * LOG2E)
 
 
 @triton.jit
-def weights_from(F: Features, scores: tl.tensor, offset: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
-    """`log_sum` is the part of the LSE that `offset` has no bits for, in base 2. It is read only with a bias."""
-    # A bias near the lowest float32 would overflow in base 2, so there the subtraction comes first.
-    return tl.exp2(scores * (F.unit * LOG2E) - offset if F.bias is None else (scores - offset) * LOG2E - log_sum)
+def weights_from(F: Features, scores: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return tl.exp2(scores * (F.unit * LOG2E) - offset)

@@ -77,5 +77,6 @@ def families() -> dict[str, Family]:
     return files.load(files.shipped("tiles.toml"), dict[str, Family])
 
 
+@functools.cache
 def family_of(architecture: str) -> Family:
     return next(family for family in families().values() if matches(architecture, family.architectures))
