@@ -219,7 +219,7 @@ def build_guards(architecture, case):
 
     idle = mock.Mock(forward=results, cache=results, backward=lambda problem, tensors, *_: Gradients(*tensors[:3]))
     with compiling_for(architecture) as built, mock.patch.object(guards, "device_checks", lambda device: kernels):
-        launch_case(guards.Guarded(idle, ["nonfinite_neighbours"]), case)
+        launch_case(guards.Guarded(idle, registry().records["fa2"]), case)
     return {kernel.name for kernel in built}
 
 

@@ -118,7 +118,7 @@ def test_a_backend_that_reads_behind_the_window_of_a_paged_cache_gets_the_call_o
 
 @pytest.mark.parametrize("finite_padding", [False, True])
 def test_the_promise_of_finite_padding_saves_the_copies(finite_padding, stage, monkeypatch):
-    backend, seen = stage.add_backend("fake", tolerates=()), []
+    backend, seen = stage.add_backend("fake", reads_neighbours=True), []
     forward = backend.forward
     monkeypatch.setattr(
         backend, "forward", lambda problem, tensors: seen.append(tensors.v) or forward(problem, tensors)
@@ -131,7 +131,7 @@ def test_the_promise_of_finite_padding_saves_the_copies(finite_padding, stage, m
 
 
 def test_a_sequence_whose_nan_was_kept_from_the_backend_still_gets_it(stage):
-    stage.add_backend("fake", tolerates=())
+    stage.add_backend("fake", reads_neighbours=True)
     (q, k, v), given = torch.randn(3, 12, 2, 16), torch.tensor([0, 4, 8])
     v[5, 0, 0] = k[9] = math.nan
     out = attnhub.varlen_attention(q, k, v, given, given, 4, 4, backend="fake")

@@ -69,7 +69,7 @@ def backend_for(name: str, target: Target, problem: Problem) -> Backend | None:
     is_plain = problem.call == "dense" and problem.left is None and not (problem.key_range or problem.mask_shape)
     if backend is None or is_plain:
         return backend
-    return pkgutil.resolve_name("attnhub.backends.guards.backend:Guarded")(backend, registry().records[name].tolerates)
+    return pkgutil.resolve_name("attnhub.backends.guards.backend:Guarded")(backend, registry().records[name])
 
 
 def _limits(record: Record, target: Target, version: str | None, found: tuple[Limit, ...]) -> tuple[Limit, ...]:

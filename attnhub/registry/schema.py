@@ -128,6 +128,7 @@ class Record(Data):
     head_dim: Range
     features: tuple[Feature, ...] = ()
     tolerates: tuple[Tolerance, ...] = ()
+    reads_neighbours: bool = False
     backward: bool = True
     dropout: Literal["seeded", "exact", "8-bit", "sixteenths"] | None = None
     limits: tuple[Limit, ...] = ()

@@ -21,9 +21,7 @@ Circumstance = Literal["unequal_lengths", "returned_lse", "traced", "foreign_bia
 Trait = Feature | Circumstance
 
 # What a backend copes with by itself. For the rest, backends/guards spends a copy or a launch.
-Tolerance = Literal[
-    "nonfinite_key_range", "nonfinite_neighbours", "long_sequences", "long_deterministic_sequences", "bad_cache_indices"
-]
+Tolerance = Literal["nonfinite_key_range", "long_sequences", "long_deterministic_sequences", "bad_cache_indices"]
 
 GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "lse_grad"})
 CACHE_FEATURES: frozenset[Feature] = frozenset(

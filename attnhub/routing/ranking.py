@@ -89,7 +89,7 @@ def _padding_copies(record: Record, pass_: Pass, problem: Problem) -> Estimate:
     keys_us, queries_us = problem.tokens_k * problem.kv_heads * widths, problem.tokens_q * problem.heads * widths
     if problem.finite_padding:
         return Estimate(0, 0)
-    if problem.call == "packed" and "nonfinite_neighbours" not in record.tolerates:  # one pass finds NaN, one copies
+    if problem.call == "packed" and record.reads_neighbours:  # one pass finds NaN, one copies
         return Estimate(1.5 * keys_us, 150) if pass_ == "forward" else Estimate(1.5 * (keys_us + queries_us), 300)
     if problem.key_range and not problem.mask_shape and "nonfinite_key_range" not in record.tolerates:
         return Estimate(keys_us, 80)

@@ -1,7 +1,7 @@
 """A backend with the guards that its capability file does not waive."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnhub.checks.faults import REPORTED_LENGTH, Fault
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
-from attnhub.registry.vocabulary import Tolerance
+from attnhub.registry.schema import Record
 
 from ..support.acceleration import triton_works
 from . import padding, plain
@@ -31,8 +31,8 @@ def device_checks(device: torch.device) -> ModuleType | None:
 
 
 class Guarded(Backend):
-    def __init__(self, backend: Backend, tolerates: Collection[Tolerance]) -> None:
-        self._backend, self._tolerates = backend, tolerates
+    def __init__(self, backend: Backend, record: Record) -> None:
+        self._backend, self._tolerates, self._reads_neighbours = backend, record.tolerates, record.reads_neighbours
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         if problem.call == "dense":
@@ -102,7 +102,7 @@ class Guarded(Backend):
         return batch, tensors
 
     def _needs_finite_neighbours(self, problem: Problem) -> bool:
-        return not (problem.finite_padding or "nonfinite_neighbours" in self._tolerates or problem.is_empty)
+        return self._reads_neighbours and not (problem.finite_padding or problem.is_empty)
 
     def _check_offsets(self, problem: Problem, queries: Side, keys: Side | None) -> Batch:
         offsets = queries.offsets

@@ -15,7 +15,7 @@ from attnhub.plugin import Forward, Problem, Tensors
 from ..support.layout import aligned
 from ..triton.band import live_keys
 from ..triton.launch import NullPointer, ceil_div, launch
-from ..triton.softmax import LOWEST, softmax_end
+from ..triton.softmax import lowest_score, softmax_end
 from .descriptors import describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
 from .products import (
@@ -181,7 +181,7 @@ def _consumer(
         dots = warpgroup_mma_wait(0, deps=[_start_dots(rings, first_step() + ME, step)])
         release(rings.k, step)
         scores = _scores(dots, F, work, position, slope, work.last_block * KEYS, True)
-        origin = origin_at(gl.maximum(gl.max(scores, axis=1), LOWEST), F.unit)
+        origin = origin_at(gl.maximum(gl.max(scores, axis=1), lowest_score(F.unit)), F.unit)
         weights = weights_of(scores, origin)
         state = (zero_acc(rings.v.buffers.shape[4]), pack(weights, DTYPE), origin, partial_sums(weights), step)
 

@@ -13,7 +13,6 @@ from .band import hide_keys, hide_queries, keys_in_reach, live_span, load_keys, 
 from .bias_gradient import bias_gradient
 from .gradient_steps import (
     Statistics,
-    any_peaks,
     load_peaks,
     load_statistics,
     new_statistics,
@@ -52,8 +51,8 @@ def dq_kernel(
     delta = tl.sum(load_tile(Out, queries, h, q0, BQ, DV).to(tl.float32) * d_out.to(tl.float32), 1)
     if DLse is not None:
         delta -= tl.load(DLse + at, mask=lse != float("-inf"), other=0.0)
-    peaks, has_peaks = tl.zeros([BQ], tl.float32), False if S.has_peaks is None else has_large_rows(lse, F)
-    if S.has_peaks is not None and has_peaks:
+    peaks, has_peaks = tl.zeros([BQ], tl.float32), False if F.large_lse is None else has_large_rows(lse, F)
+    if F.large_lse is not None and has_peaks:
         peaks, lse = split_lse(lse, S.has_peaks, q, K, F, queries, keys, h, group, q0, BK)
     if DSinks is not None:
         part = (tl.cast(batch, tl.int64) * heads + h) * blocks + block
@@ -65,10 +64,10 @@ def dq_kernel(
     for k0 in range(reach.start // BK * BK, reach.end, BK):
         k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
         dots = tl.dot(q, k.T, input_precision=F.precision)
-        d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         scores, capped = modify(dots, F, head, q0, k0, rows[:, None], columns)
-        if has_peaks:
-            scores = below_peaks(scores, peaks[:, None])
+        if F.bias is not None or has_peaks:
+            scores = below_peaks(scores, F, peaks[:, None])
+        d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
         d_scores, _ = score_gradients(F, head, q0, k0, rows[:, None], columns, weights, d_weights, delta[:, None])
         dq = tl.dot(through_softcap(F, d_scores, capped).to(k.dtype), k, dq, input_precision=F.precision)
@@ -94,7 +93,7 @@ def dkv_kernel(
     rows, columns = tl.arange(0, BQ)[None, :], tl.arange(0, BK)[:, None]
     reach = queries_in_reach(F, batch, queries.length, keys.length, k0, BK)
 
-    live, has_peaks = live_span(F, keys), any_peaks(S)
+    live, has_peaks = live_span(F, keys), False if S.has_peaks is None else tl.load(S.has_peaks) != 0
     k, v = load_keys(K, F, live, kv_head, k0, BK, D), load_keys(V, F, live, kv_head, k0, BK, DV)
     dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, DV], tl.float32)
     for member in range(group):
@@ -102,13 +101,13 @@ def dkv_kernel(
         head = head_of(F, batch, h, queries.length, keys.length)
         for q0 in range(reach.start // BQ * BQ, reach.end, BQ):
             q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
-            at = statistics_rows(S, OffsetsQ, queries, h, q0, BQ)
-            offset, delta = load_statistics(S, at)
+            offset, delta = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
             dots = tl.dot(k, q.T, input_precision=F.precision)
-            d_weights = tl.dot(v, d_out.T, input_precision=F.precision)  # faster here than next to its use
             scores, capped = modify(dots, F, head, q0, k0, rows, columns)
-            if has_peaks:
-                scores -= load_peaks(S, at)[None, :]
+            if F.bias is not None or has_peaks:
+                scores -= load_peaks(S, OffsetsQ, queries, h, q0, BQ)[None, :]
+            # After the branch and before the exponentials, so that ptxas runs those beside this product.
+            d_weights = tl.dot(v, d_out.T, input_precision=F.precision)
             weights = hide_queries(weights_from(F, scores, offset[None, :]), F, reach, q0)
             d_scores, survivors = score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta[None, :])
             if DValues is not None:

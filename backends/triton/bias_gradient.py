@@ -14,7 +14,7 @@ from attnhub.plugin import Problem
 
 from .access import Rows, load_tile, span_of
 from .band import hide_keys, keys_in_reach, live_span, load_keys
-from .gradient_steps import Statistics, any_peaks, load_peaks, load_statistics, score_gradients, statistics_rows
+from .gradient_steps import Statistics, load_peaks, load_statistics, score_gradients
 from .large_lse import below_peaks
 from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, head_of, load_bias, modify
@@ -54,7 +54,7 @@ def bias_gradient_kernel(
 
     owner = head_of(F, own_batch, own_head, seq_q, seq_k)
     bias = load_bias(F, owner, own_q * BQ, own_k * BK, rows[:, None], columns[None, :])  # the same at every step
-    total, has_peaks = tl.zeros([BQ, BK], tl.float32), any_peaks(S)
+    total = tl.zeros([BQ, BK], tl.float32)
     for step in range(steps):
         k_block, rest = _take(zero + step, k_blocks, own_k, SUM_KEYS)
         q_block, rest = _take(rest, q_blocks, own_q, SUM_QUERIES)
@@ -66,13 +66,11 @@ def bias_gradient_kernel(
         reach = keys_in_reach(F, batch, seq_k, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
         q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
         k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
-        at = statistics_rows(S, None, queries, h, q0, BQ)
-        offset, delta = load_statistics(S, at)
+        offset, delta = load_statistics(S, None, queries, h, q0, BQ)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         scores, _ = modify(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
-        if has_peaks:
-            scores = below_peaks(scores, load_peaks(S, at)[:, None])
+        scores = below_peaks(scores, F, load_peaks(S, None, queries, h, q0, BQ)[:, None])
         weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
         total += score_gradients(
             F, head, q0, k0, rows[:, None], columns[None, :], weights, d_weights, delta[:, None]

@@ -31,7 +31,7 @@ from .paging import (
     slot_pointers,
 )
 from .scores import Features, features_of, head_of, modify
-from .softmax import LOWEST, softmax_end, softmax_step
+from .softmax import LOWEST, lowest_score, softmax_end, softmax_step
 from .tiles import Family, Tile
 
 _MAX_SPLITS = 128
@@ -106,7 +106,8 @@ def decode_kernel(
         has_no_page = has_bad_page(P, table_stride, pages, batch, tl.maximum(start, reach.start), end, 256)
         report(Faults, PAGE_NUMBER, has_no_page)
         is_bad, end = is_bad | has_no_page, tl.where(has_no_page, 0, end)
-    out, total, top = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32), tl.full([BQ], LOWEST, tl.float32)
+    out, total = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32)
+    top = total + lowest_score(F.unit)
     for k0 in range(start, end, BK):
         positions = k0 + tl.arange(0, BK)
         live = (positions >= reach.start) & (positions < reach.end)

@@ -10,7 +10,7 @@ from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store
 from .band import hide_keys, keys_in_reach, live_span, load_keys
 from .launch import allocate, ceil_div, launch, padded
 from .scores import Features, drop, features_of, head_of, modify
-from .softmax import LOWEST, softmax_end, softmax_step
+from .softmax import lowest_score, softmax_end, softmax_step
 from .tiles import Family
 
 
@@ -32,7 +32,8 @@ def forward_kernel(
     reach = keys_in_reach(F, batch, keys.length, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
 
     q, live = load_tile(Q, queries, h, q0, BQ, D), live_span(F, keys)
-    out, total, top = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32), tl.full([BQ], LOWEST, tl.float32)
+    out, total = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32)
+    top = total + lowest_score(F.unit)
     for k0 in range(reach.start // BK * BK, reach.end, BK):
         k = load_keys(K, F, live, h // group, k0, BK, D)
         scores, _ = modify(tl.dot(q, k.T, input_precision=F.precision), F, head, q0, k0, rows[:, None], columns)

@@ -24,7 +24,7 @@ class Statistics(NamedTuple):
     pointer: Any
     stride: Any
     block: Any
-    has_peaks: Any  # one flag, or None if no row can have a peak
+    has_peaks: Any  # one flag, or None if the peaks are subtracted always or never
 
 
 _PLANES = tl.constexpr(3)
@@ -34,7 +34,8 @@ def new_statistics(problem: Problem, block: int, like: torch.Tensor) -> Statisti
     is_dense = problem.call == "dense"
     blocks = problem.batch * ceil_div(problem.seq_q, block) if is_dense else problem.tokens_q // block + problem.batch
     values = allocate(like, (problem.heads, _PLANES.value, blocks * block), torch.float32)
-    has_peaks = allocate(like, (1,), torch.int32, zeroed=True) if large_lse_bound(problem) else None
+    needs_flag = large_lse_bound(problem) and not problem.bias_shape
+    has_peaks = allocate(like, (1,), torch.int32, zeroed=True) if needs_flag else None
     return Statistics(values, blocks * block, constant(block), has_peaks)
 
 
@@ -54,18 +55,19 @@ def store_statistics(S: Statistics, at: tl.tensor, offset: tl.tensor, delta: tl.
 
 
 @triton.jit
-def load_statistics(S: Statistics, at: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_statistics(
+    S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    at = statistics_rows(S, Offsets, span, head, q0, ROWS)
     return tl.load(S.pointer + at), tl.load(S.pointer + S.stride + at)
 
 
 @triton.jit
-def load_peaks(S: Statistics, at: tl.tensor) -> tl.tensor:
-    return tl.load(S.pointer + S.stride + S.stride + at)
-
-
-@triton.jit
-def any_peaks(S: Statistics) -> tl.tensor:
-    return False if S.has_peaks is None else tl.load(S.has_peaks) != 0
+def load_peaks(
+    S: Statistics, Offsets: tl.tensor, span: Span, head: tl.tensor, q0: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The sum is in another order than above: one shared with those loads is carried round the loop, and spills."""
+    return tl.load(S.pointer + S.stride + S.stride + q0 + statistics_rows(S, Offsets, span, head, 0, ROWS))
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Summing again the rows whose LSE is too large: see support/large_lse.py.
 
 The kernel that first reads the LSE splits it into a `peak`, in the unit of the scores, and the rest. It sets a flag if
-it has done so for any row, and only then do the kernels after it subtract the peaks from their scores.
+it has done so for any row, and only then do the kernels after it subtract the peaks from their scores. With a bias,
+where such rows are common, they always do.
 """
 
 import triton
@@ -30,7 +31,8 @@ def split_lse(
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Each row's peak and the rest of its LSE, which takes a pass over the keys. An ordinary row gives (0, lse)."""
     BQ: tl.constexpr = q.shape[0]
-    tl.store(HasPeaks, 1)
+    if HasPeaks is not None:
+        tl.store(HasPeaks, 1)
     head, rows, columns = head_of(F, keys.batch, h, queries.length, keys.length), tl.arange(0, BQ), tl.arange(0, BK)
     position = head.shift + q0
     reach = keys_in_reach(F, keys.batch, keys.length, position + rows, position, position + BQ - 1)
@@ -61,6 +63,9 @@ def sink_weights(F: Features, h: tl.tensor, peaks: tl.tensor, lse: tl.tensor) ->
 
 
 @triton.jit
-def below_peaks(scores: tl.tensor, peaks: tl.tensor) -> tl.tensor:
+def below_peaks(scores: tl.tensor, F: Features, peaks: tl.tensor) -> tl.tensor:
     """For (queries, keys) tiles, where a float32 score may pass its peak by one ulp and overflow the exponential."""
-    return tl.minimum(scores - peaks, tl.where(peaks == 0, float("inf"), 0.0), propagate_nan=tl.PropagateNan.ALL)
+    scores -= peaks
+    if F.precision != "ieee":
+        scores = tl.where((peaks != 0) & (scores > 0), 0.0, scores)
+    return scores

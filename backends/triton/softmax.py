@@ -10,15 +10,25 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
+def _power_of_two(unit: tl.tensor) -> tl.tensor:
+    """The largest that is at most `unit * LOG2E`."""
+    return (tl.cast(unit * LOG2E, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def lowest_score(unit: tl.tensor) -> tl.tensor:
+    """Where the running maximum starts: as low as it can, while its product with the exponent's factor is finite."""
+    return tl.where(unit * LOG2E < 2, LOWEST, LOWEST / 2 / _power_of_two(unit))
+
+
+@triton.jit
 def exponent_factor(top: tl.tensor, unit: tl.tensor) -> tl.tensor:
     """For each row, the factor with which exp((score - top) * unit) is exp2(score * factor - top * factor).
 
     The rounding of a huge `top * factor` would overflow the exponential. Scores that large have no bits left below 1,
-    so that only ties and clear winners mean anything: those rows take the power of two below it, which is exact.
+    so that only ties and clear winners mean anything: those rows take a power of two, which is exact.
     """
-    factor = tl.cast(unit * LOG2E, tl.float32)
-    power_of_two = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    return tl.where(tl.abs(top) * factor < 2.0**24, factor, tl.where(top == LOWEST, 1.0, power_of_two))
+    return tl.where(tl.abs(top) * (unit * LOG2E) < 2.0**24, unit * LOG2E, _power_of_two(unit))
 
 
 @triton.jit
