@@ -11,13 +11,19 @@ from pathlib import Path as _Path
 if not (_Path(__file__).parent / "backends").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
-from attnhub._api import attention, kvcache_attention, varlen_attention
-from attnhub._errors import BackendFailureWarning, BadIndicesWarning, RoutesWarning, SlowPathWarning, UnsupportedError
-from attnhub._inspection import benchmark, capabilities, explain
-from attnhub._merge import merge
+from attnhub.api.attention import attention, kvcache_attention, varlen_attention
+from attnhub.api.explain import benchmark, capabilities, explain
+from attnhub.api.merge import merge
+from attnhub.call.errors import (
+    BackendFailureWarning,
+    BadIndicesWarning,
+    RoutesWarning,
+    SlowPathWarning,
+    UnsupportedError,
+)
+from attnhub.routing.backend_scope import use_backend
 from attnhub.routing.decision import Decision
-from attnhub.routing.override import use_backend
-from attnhub.routing.recording import record
+from attnhub.runtime.recording import record
 
 if _typing.TYPE_CHECKING:
     from attnhub.integrations.diffusers import register_diffusers

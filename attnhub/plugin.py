@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub._inputs import CacheTensors, Tensors
-from attnhub._problem import Problem
+from attnhub.call.inputs import CacheTensors, Tensors
+from attnhub.call.problem import Problem
 
 __all__ = ["Backend", "CacheTensors", "Forward", "Found", "Gradients", "Problem", "Tensors"]
 
@@ -46,6 +46,14 @@ class Backend:
     def probe(self, device: torch.device) -> Found:
         """Check that the backend works on `device`, without drawing random numbers or waiting for the GPU."""
         return Found()
+
+    def prepare(self, problem: Problem) -> "Backend":
+        """Returns what runs calls like this one: by default, this backend.
+
+        Override it to do once whatever does not depend on exact sizes. The result's methods get problems that differ
+        from this one only in batch, lengths, tokens and the shapes of bias and mask, and tensors with any strides.
+        """
+        return self
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         raise NotImplementedError

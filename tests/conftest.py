@@ -22,7 +22,7 @@ def device():
 
 @pytest.fixture
 def stage(tmp_path):
-    from tests.fakes import staged  # only once the variables above are set
+    from tests.support.fakes import staged  # only once the variables above are set
 
     with staged(tmp_path) as stage:
         yield stage

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub._problem import Problem
-from attnhub.bench.workloads import Call
+from attnhub.call.problem import Problem
 from attnhub.conformance.oracle import reference
+from attnhub.registry.workloads import Call
 
 _ROWS = 128
 _SCORES_AT_ONCE = 2**23

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub._errors import UnsupportedError
-from attnhub._problem import Problem
 from attnhub.bench.direct import MODULES, direct, vllm_fa3
-from attnhub.bench.workloads import Call
+from attnhub.call.errors import UnsupportedError
+from attnhub.call.problem import Problem
+from attnhub.registry.workloads import Call
 
 Attend = Callable[[], Tensor]
 

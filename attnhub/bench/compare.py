@@ -7,20 +7,20 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from attnhub._errors import UnsupportedError, summarize
-from attnhub._inspection import checked_call, function_for
+from attnhub.api.explain import checked_call, function_for
 from attnhub.bench import timing, work
 from attnhub.bench.accuracy import sample_truth
 from attnhub.bench.baselines import BASELINES, Attend
-from attnhub.bench.workloads import Call
+from attnhub.call.errors import UnsupportedError, summarize
 from attnhub.registry.probing import installed
 from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import Data
 from attnhub.registry.targets import target_of
+from attnhub.registry.workloads import Call
 from attnhub.routing.choice import exactly
 from attnhub.routing.decision import Decision
 from attnhub.routing.planning import REPEATS
-from attnhub.routing.recording import record
+from attnhub.runtime.recording import record
 
 Mode = Literal["forward", "training"]
 

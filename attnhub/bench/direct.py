@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub._errors import UnsupportedError
-from attnhub._problem import Problem
-from attnhub.bench.workloads import Call
+from attnhub.call.errors import UnsupportedError
+from attnhub.call.problem import Problem
+from attnhub.registry.workloads import Call
 from attnhub.routing import selector
 from attnhub.routing.choice import exactly
 
 # FlashAttention-3's module has two homes, and its adapter knows which one this build uses.
-MODULES = {"fa2": "flash_attn", "fa3": "attnhub.backends.fa3:interface", "fa4": "flash_attn.cute"}
+MODULES = {"fa2": "flash_attn", "fa3": "attnhub.backends.adapters.fa3:interface", "fa4": "flash_attn.cute"}
 VLLM_FA3 = "vllm.vllm_flash_attn:flash_attn_varlen_func"
 
 

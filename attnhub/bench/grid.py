@@ -4,7 +4,7 @@ import itertools
 from random import Random
 from typing import Any
 
-from attnhub.bench.workloads import Workload
+from attnhub.registry.workloads import Workload
 
 _UNGROUPED, _GROUPED = (16, 16), (32, 8)
 _LENGTHS = (128, 200, 256, 290, 384, 577, 720, 1024, 1500, 2048, 3000, 4096, 8192, 16384)

@@ -4,10 +4,10 @@ import contextlib
 from pathlib import Path
 
 import attnhub
-from attnhub.bench.conversion import problem_of
 from attnhub.bench.tuner import Measured, WrongResult
 from attnhub.registry.targets import Target
 from attnhub.routing import destination, stored
+from attnhub.routing.conversion import problem_of
 from attnhub.routing.stored import Point, RouteTable
 from attnhub.routing.tables import own_table, package_versions
 

@@ -4,11 +4,11 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from attnhub._inspection import checked_call
+from attnhub.api.explain import checked_call
 from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on
-from attnhub.bench.workloads import Call
 from attnhub.registry.schema import Data
 from attnhub.registry.targets import target_of
+from attnhub.registry.workloads import Call
 from attnhub.routing.choice import parse
 
 HEADINGS = ("backend", "pass", "ms", "speed", "peak MiB", "error", "")

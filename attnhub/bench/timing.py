@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from attnhub._internals import idle_gpu
+from attnhub.call.torch_internals import idle_gpu
 
 _Key = TypeVar("_Key")
 Step = Callable[[], object]

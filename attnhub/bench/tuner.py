@@ -5,19 +5,19 @@ from typing import NamedTuple, get_args
 
 import torch
 
-from attnhub import _dispatch
-from attnhub._errors import UnsupportedError, summarize
-from attnhub._inspection import checked_call
-from attnhub._problem import Problem
+from attnhub.api.explain import checked_call
 from attnhub.bench import timing
 from attnhub.bench.accuracy import Sample, sample_truth
-from attnhub.bench.conversion import likeness, problem_of
-from attnhub.bench.workloads import Call, Workload
+from attnhub.call.errors import UnsupportedError, summarize
+from attnhub.call.problem import Problem
 from attnhub.plugin import Forward, Gradients
 from attnhub.registry.vocabulary import Pass
+from attnhub.registry.workloads import Call, Workload
 from attnhub.routing import selector
 from attnhub.routing.choice import exactly
+from attnhub.routing.conversion import likeness, problem_of
 from attnhub.routing.stored import Point
+from attnhub.runtime import dispatch as _dispatch
 
 # Relative to the largest true value: far above rounding, and far below a wrong mask or scale.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-8, torch.float64: 2**-30}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attnhub._problem import Problem
-from attnhub.bench.workloads import Call
+from attnhub.call.problem import Problem
+from attnhub.registry.workloads import Call
 
 TRAINING_FACTOR = 3.5  # two products forward, and five backward
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import attnhub
-from attnhub._errors import UnsupportedError
+from attnhub.call.errors import UnsupportedError
 from attnhub.cli import bench, explain, info, tune, verify
 from attnhub.cli.output import errors, printable
 

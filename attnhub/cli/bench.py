@@ -9,7 +9,6 @@ from typer import Argument, Option
 from attnhub.bench.baselines import BASELINES
 from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on, worth_timing
 from attnhub.bench.report import HEADINGS, table_rows
-from attnhub.bench.workloads import Workload, load_suite
 from attnhub.cli.output import (
     JsonFlag,
     console,
@@ -22,6 +21,7 @@ from attnhub.cli.output import (
     versions,
 )
 from attnhub.registry.targets import resolve
+from attnhub.registry.workloads import Workload, load_suite
 from attnhub.routing import destination
 from attnhub.routing.choice import parse
 

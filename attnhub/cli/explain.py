@@ -6,9 +6,9 @@ import torch
 from typer import Option
 
 import attnhub
-from attnhub.bench.workloads import Workload
 from attnhub.cli.output import GpuOption, JsonFlag, print_json
 from attnhub.registry import files
+from attnhub.registry.workloads import Workload
 
 _MAX_PACKED = 2**20  # their lengths are listed
 

@@ -9,17 +9,17 @@ import torch
 from typer import Exit, Option
 
 import attnhub
-from attnhub._errors import summarize
 from attnhub.bench.compare import available_backends, measuring_on, worth_timing
-from attnhub.bench.conversion import problem_of
 from attnhub.bench.grid import default_grid
 from attnhub.bench.progress import Progress
 from attnhub.bench.tuner import Fault, distinct, measure
-from attnhub.bench.workloads import Workload, load_suite
+from attnhub.call.errors import summarize
 from attnhub.cli.output import errors, printable, progress_bar, unwinding_on_sigterm, user_path
 from attnhub.registry.targets import resolve
+from attnhub.registry.workloads import Workload, load_suite
 from attnhub.routing import destination, stored
 from attnhub.routing.choice import parse
+from attnhub.routing.conversion import problem_of
 from attnhub.routing.tables import own_table_path
 
 

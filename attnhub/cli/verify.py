@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 from typer import Exit, Option
 
-from attnhub._errors import UnsupportedError
+from attnhub.call.errors import UnsupportedError
 from attnhub.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, versions
 from attnhub.conformance.supervisor import Verdict, verify_backend
 from attnhub.registry.probing import declared

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub._inspection import function_for
+from attnhub.api.explain import function_for
 from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
 

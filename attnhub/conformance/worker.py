@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from attnhub._errors import UnsupportedError, summarize
+from attnhub.call.errors import UnsupportedError, summarize
 from attnhub.conformance.case import Case
 from attnhub.conformance.suite import cases_for
 from attnhub.conformance.verdict import Mismatch, check_case

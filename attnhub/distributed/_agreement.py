@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attnhub._errors import UnsupportedError
-from attnhub._inputs import Options, Tensors
-from attnhub.checks.values import checking_requested
+from attnhub.call.check_values import checking_requested
+from attnhub.call.errors import UnsupportedError
+from attnhub.call.inputs import Options, Tensors
 from attnhub.distributed._ranks import Ranks
 
 _REPORT_BYTES = 2048

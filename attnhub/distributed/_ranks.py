@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from attnhub.checks.scalars import shown
+from attnhub.call.check_scalars import shown
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
 

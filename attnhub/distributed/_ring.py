@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub import _dispatch
-from attnhub._inputs import Options, Tensors
-from attnhub._problem import describe
-from attnhub.checks.calls import dense_call
-from attnhub.checks.tensors import statistics_dtype
+from attnhub.call.check_calls import dense_call
+from attnhub.call.check_tensors import statistics_dtype
+from attnhub.call.inputs import Options, Tensors
+from attnhub.call.problem import describe
 from attnhub.distributed._agreement import agreement, compare_values, terms_of
 from attnhub.distributed._blocks import Block, Geometry
 from attnhub.distributed._ranks import Group, Handover, Ranks, ranks_of
 from attnhub.distributed._sharding import Order, check_shard
 from attnhub.plugin import Forward
 from attnhub.routing import selector
+from attnhub.runtime import dispatch as _dispatch
 
 
 @torch.compiler.disable

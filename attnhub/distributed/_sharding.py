@@ -5,8 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from attnhub.checks import scalars
-from attnhub.checks import tensors as check
+from attnhub.call import check_scalars as scalars
+from attnhub.call import check_tensors as check
 from attnhub.distributed._agreement import agreement
 from attnhub.distributed._ranks import Group, all_to_all, ranks_of
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnhub import _ops
-from attnhub._inputs import Tensors
-from attnhub._problem import describe
-from attnhub.checks.calls import dense_call
+from attnhub.call.check_calls import dense_call
+from attnhub.call.inputs import Tensors
+from attnhub.call.problem import describe
 from attnhub.distributed._agreement import agreement, compare_values, terms_of
 from attnhub.distributed._ranks import Group, Ranks, all_to_all, ranks_of
 from attnhub.distributed._sharding import Order, check_shard, join, split
 from attnhub.routing import selector
+from attnhub.runtime import ops as _ops
 
 
 @torch.compiler.disable

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attnhub._api import kvcache_attention
-from attnhub._inputs import CacheTensors, Options
-from attnhub.checks import tensors as check
-from attnhub.checks.calls import cache_call
+from attnhub.api.attention import kvcache_attention
+from attnhub.call import check_tensors as check
+from attnhub.call.check_calls import cache_call
+from attnhub.call.inputs import CacheTensors, Options
 
 
 def locate_sequences(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub._api import attention, varlen_attention
-from attnhub._errors import UnsupportedError
-from attnhub.checks import tensors as check
+from attnhub.api.attention import attention, varlen_attention
+from attnhub.call import check_tensors as check
+from attnhub.call.errors import UnsupportedError
 from attnhub.flash_attn import _arguments, _cache
 from attnhub.integrations.errors import raising_runtime_errors
 

@@ -1,7 +1,7 @@
 """`set_attention_backend("attnhub")` for diffusers.
 
 diffusers has no public way to add a backend. This file holds every private name of its that attnhub uses, and
-tests/test_diffusers.py fails when one moves.
+tests/integrations/test_diffusers.py fails when one moves.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attnhub._errors import UnsupportedError
+from attnhub.call.errors import UnsupportedError
 from attnhub.integrations import versions
 from attnhub.integrations.sdpa_function import scaled_dot_product_attention
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnhub._errors import UnsupportedError, warn
-from attnhub._internals import TORCH_SDPA, function_modes, is_sdpa_pinned
+from attnhub.call.errors import UnsupportedError, warn
+from attnhub.call.torch_internals import TORCH_SDPA, function_modes, is_sdpa_pinned
 from attnhub.integrations.encoder import keep_padding_zero
 from attnhub.integrations.sdpa_function import scaled_dot_product_attention
 

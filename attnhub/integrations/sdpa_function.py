@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from attnhub._api import attention
-from attnhub._internals import TORCH_SDPA, has_only_math_sdpa
-from attnhub.checks import scalars
-from attnhub.checks import tensors as check
+from attnhub.api.attention import attention
+from attnhub.call import check_scalars as scalars
+from attnhub.call import check_tensors as check
+from attnhub.call.torch_internals import TORCH_SDPA, has_only_math_sdpa
 from attnhub.integrations.errors import raising_runtime_errors
 
 

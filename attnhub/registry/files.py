@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from attnhub._errors import suggest
+from attnhub.call.errors import suggest
 
 MAX_BYTES = 4 * 2**20
 

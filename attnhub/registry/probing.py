@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from attnhub._errors import summarize
-from attnhub._problem import Problem
-from attnhub.checks.tensors import without_autocast
+from attnhub.call.check_tensors import without_autocast
+from attnhub.call.errors import summarize
+from attnhub.call.problem import Problem
 from attnhub.plugin import Backend
 from attnhub.registry import files
 from attnhub.registry.records import registry
@@ -66,6 +66,7 @@ def installed(name: str, target: Target) -> Installation:
 def backend_for(name: str, target: Target, problem: Problem) -> Backend | None:
     """The installed backend, within the guards if the call has indices to check or may have padding."""
     backend = installed(name, target).backend
+    backend = backend and backend.prepare(problem)
     is_plain = problem.call == "dense" and problem.left is None and not (problem.key_range or problem.mask_shape)
     if backend is None or is_plain:
         return backend

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from attnhub._errors import summarize
+from attnhub.call.errors import summarize
 from attnhub.registry import files
 from attnhub.registry.schema import Defect, Order, Record, SharedLimit
 

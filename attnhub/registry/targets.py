@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from attnhub._errors import suggest
+from attnhub.call.errors import suggest
 from attnhub.registry import files
 from attnhub.registry.schema import Gpu
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from attnhub._problem import Problem, dtype_name, has_usual_scale
+from attnhub.call.problem import Problem, dtype_name, has_usual_scale
 
 Pass = Literal["forward", "backward"]
 DType = Literal["float16", "bfloat16", "float32", "float64"]

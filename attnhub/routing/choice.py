@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attnhub._errors import suggest
+from attnhub.call.errors import suggest
 from attnhub.registry.records import registry
 from attnhub.routing.spellings import hint_for
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
-from attnhub._problem import Problem
+from attnhub.call.problem import Problem
 from attnhub.plugin import Backend
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from attnhub._problem import Problem, dtype_name
+from attnhub.call.problem import Problem, dtype_name
 from attnhub.registry.schema import Defect, Limit, Range, Record
 from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, Size, circumstances_of, features_of
 

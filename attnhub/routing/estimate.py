@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub._problem import Problem, coarsened
-from attnhub.bench.conversion import problem_of
+from attnhub.call.problem import Problem, coarsened
 from attnhub.registry.vocabulary import Pass, features_of
+from attnhub.routing.conversion import problem_of
 from attnhub.routing.stored import RouteTable
 
 _NEIGHBOURS = 128  # the measured calls in one fit, which keeps its cost apart from the table's size

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 import torch
 
-from attnhub._problem import Problem
+from attnhub.call.problem import Problem
 from attnhub.routing.decision import Decision
 
 REPEATS = 3

@@ -5,10 +5,10 @@ comparisons of sizes that its decision rested on, and applies where each comes o
 all of those calls, and are dropped: each would cost every call a microsecond or two.
 """
 
-from attnhub._problem import Problem, coarsened, shortest_like
+from attnhub.call.problem import Problem, coarsened, shortest_like
 from attnhub.registry.vocabulary import MONOTONIC_SIZES, SIZES
-from attnhub.routing.contest import Contest
 from attnhub.routing.decision import Decision, moved
+from attnhub.routing.router import Contest
 
 
 class Precedent:

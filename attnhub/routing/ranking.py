@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attnhub._problem import CallKind, Problem, coarsened
+from attnhub.call.problem import CallKind, Problem, coarsened
 from attnhub.registry.probing import runs_on
 from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import Record, matches

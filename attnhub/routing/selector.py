@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from attnhub._errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
-from attnhub._problem import Problem, coarsened, kind_of
+from attnhub.call.errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, summarize, warn
+from attnhub.call.problem import Problem, coarsened, kind_of
 from attnhub.routing.decision import Decision, moved
 
 if TYPE_CHECKING:
     from attnhub.registry.targets import Target
-    from attnhub.routing.contest import Contest
     from attnhub.routing.planning import Promotion
     from attnhub.routing.precedent import Precedent
+    from attnhub.routing.router import Contest
 
 _failures: dict[tuple[Problem, "Target"], dict[tuple[str, str], str]] = {}
 _warned_of_slow_path: set[Problem] = set()
@@ -70,7 +70,7 @@ def decide(problem: Problem, target: "Target", choice: str) -> Decision:
 
 
 def _contest(problem: Problem, target: "Target", choice: str) -> "Contest":
-    from attnhub.routing.contest import Contest
+    from attnhub.routing.router import Contest
 
     failures = _failures.get((_failure_scope(problem), target), {}) if _failures else {}
     return Contest(problem, target, choice, failures)
@@ -79,7 +79,7 @@ def _contest(problem: Problem, target: "Target", choice: str) -> "Contest":
 def after_failure(decision: Decision, pass_: str, error: Exception) -> Decision:
     """The next decision after a kernel raised `error`. Raises if no other backend would help."""
     from attnhub.registry.records import fallback
-    from attnhub.routing.contest import Contest
+    from attnhub.routing.router import Contest
 
     name, route = getattr(decision, pass_), decision._route
     is_device_error = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | MemoryError)

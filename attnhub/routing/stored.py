@@ -10,10 +10,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
-from attnhub.bench.workloads import Workload
 from attnhub.registry import files
 from attnhub.registry.schema import Data, Gpu
 from attnhub.registry.vocabulary import Pass
+from attnhub.registry.workloads import Workload
 from attnhub.routing import destination
 
 FORMAT = 1

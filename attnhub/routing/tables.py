@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnhub._errors import RoutesWarning, suggest, warn
+from attnhub.call.errors import RoutesWarning, suggest, warn
 from attnhub.registry import files
 from attnhub.registry.records import registry
 from attnhub.registry.targets import Target

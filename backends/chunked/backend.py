@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnhub.checks.tensors import without_autocast
-from attnhub.checks.values import first_seen_keys
+from attnhub.call.check_tensors import without_autocast
+from attnhub.call.check_values import first_seen_keys
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from ..support import cache

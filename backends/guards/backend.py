@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from attnhub.checks.faults import REPORTED_LENGTH, Fault
+from attnhub.call.faults import REPORTED_LENGTH, Fault
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 from attnhub.registry.schema import Record
 

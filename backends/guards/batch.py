@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from attnhub.checks.faults import Fault
+from attnhub.call.faults import Fault
 
 
 class Side(NamedTuple):

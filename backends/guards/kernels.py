@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnhub._problem import cache_capacity
-from attnhub.checks.faults import Fault, fault_flags
+from attnhub.call.faults import Fault, fault_flags
+from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
-from ..triton.access import span_of
-from ..triton.launch import allocate, launch
-from ..triton.paging import OVERFLOW, PAGE_NUMBER, Pages, find_slots, has_bad_page, new_tokens, pages_of, report
+from ..common.access import span_of
+from ..common.launch import allocate, launch
+from ..common.paging import OVERFLOW, PAGE_NUMBER, Pages, find_slots, has_bad_page, new_tokens, pages_of, report
 from .batch import Batch, Side
 
 _BLOCK = 512

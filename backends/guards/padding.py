@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnhub.checks.values import locate_tokens
+from attnhub.call.check_values import locate_tokens
 from attnhub.plugin import Gradients, Problem, Tensors
 
 from ..support.additive import key_range_mask
@@ -22,7 +22,7 @@ def without_first_keys(problem: Problem, tensors: Tensors, count: int) -> tuple[
     start, end = (x if x is None else x.clamp(min=0) - count for x in (tensors.key_start, tensors.key_end))
     seq_k = problem.seq_k - count
     problem = problem._replace(
-        seq_k=seq_k, tokens_k=problem.batch * seq_k, left=problem.left if problem.seq_q > 1 else None,
+        seq_k=seq_k, tokens_k=problem.batch * seq_k,
         bias_shape=None if bias is None else tuple(bias.shape), mask_shape=None if mask is None else tuple(mask.shape),
     )  # fmt: skip
     k, v = tensors.k[:, count:], tensors.v[:, count:]

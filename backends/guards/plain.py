@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnhub._problem import cache_capacity
-from attnhub.checks.faults import Fault, fault_flags
-from attnhub.checks.values import bad_pages, new_counts, shared_slots
+from attnhub.call.check_values import bad_pages, new_counts, shared_slots
+from attnhub.call.faults import Fault, fault_flags
+from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 from .batch import Batch, Side

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
+from ..common.launch import INTERPRETED
 from ..support.layout import aligned, with_aligned_operands
-from ..triton.launch import INTERPRETED
 from ..triton.replay import replay_backward
 from . import wide_backward
 from .backward import backward

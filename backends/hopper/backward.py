@@ -18,9 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
-from ..triton.band import NOWHERE, live_keys
-from ..triton.launch import allocate, ceil_div, launch
-from ..triton.scores import LOG2E
+from ..common.launch import allocate, ceil_div, launch
+from ..common.scores import LOG2E
+from ..common.visibility import NOWHERE, live_keys
 from .compat import Descriptor, tma_add, tma_load, view_as_block
 from .descriptors import Place, describe, place_of
 from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, features_of, slope_of, unused

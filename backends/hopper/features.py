@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from attnhub.plugin import Problem, Tensors
 
-from ..triton.scores import tanh
+from ..common.scores import tanh
 from .products import distances
 
 

@@ -12,10 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnhub.plugin import Forward, Problem, Tensors
 
+from ..common.launch import NullPointer, ceil_div, launch
+from ..common.softmax import lowest_score, softmax_end
+from ..common.visibility import live_keys
 from ..support.layout import aligned
-from ..triton.band import live_keys
-from ..triton.launch import NullPointer, ceil_div, launch
-from ..triton.softmax import lowest_score, softmax_end
 from .descriptors import describe, place_of
 from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
 from .products import (

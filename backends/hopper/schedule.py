@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..triton.launch import NullPointer, allocate, ceil_div, launch
+from ..common.launch import NullPointer, allocate, ceil_div, launch
 from .rings import Ring, publish, release, ring_of, wait_until_free, wait_until_full
 
 _PLAN_BLOCK = 1024

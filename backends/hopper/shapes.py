@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from attnhub.plugin import Problem
 
-from ..triton.launch import ceil_div, padded
+from ..common.launch import ceil_div, padded
 
 # A band wastes more of a taller tile, which then pays only where rows and bands are this long.
 _LONG_BAND = 2304

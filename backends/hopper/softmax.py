@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..triton.softmax import exponent_factor
+from ..common.softmax import exponent_factor
 
 LARGEST_SUM = gl.constexpr(1024.0)  # of one thread's weights in a block, so that each fits in float16
 

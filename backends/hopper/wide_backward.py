@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
-from ..triton.launch import allocate, ceil_div, launch
+from ..common.launch import allocate, ceil_div, launch
 from .backward import STATISTICS_LAYOUT, heads_per_tile
 from .compat import COPIES_OPERANDS, Descriptor
 from .descriptors import describe

@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ..triton.band import live_keys
-from ..triton.scores import LOG2E
+from ..common.scores import LOG2E
+from ..common.visibility import live_keys
 from .backward import FIRST, SECOND, first_visit, hide_queries, next_visit, work_of
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
 from .compat import tma_load

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ..triton.scores import LOG2E
+from ..common.scores import LOG2E
 from .backward import FIRST, SECOND
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
 from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, slope_of

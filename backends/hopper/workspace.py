@@ -12,12 +12,12 @@ from torch import Tensor
 
 from attnhub.plugin import Forward, Problem, Tensors
 
-from ..triton.access import Rows, load_tile, lse_offset, rows_of, span_of, store_tile
-from ..triton.large_lse import has_large_rows, sink_weights, split_lse
-from ..triton.launch import allocate, ceil_div, launch, padded
-from ..triton.scores import Features, features_of
-from ..triton.softmax import exponent_offset
-from ..triton.tiles import family_of
+from ..common.access import Rows, load_tile, lse_offset, rows_of, span_of, store_tile
+from ..common.large_lse import has_large_rows, sink_weights, split_lse
+from ..common.launch import allocate, ceil_div, launch, padded
+from ..common.scores import Features, features_of
+from ..common.softmax import exponent_offset
+from ..common.tiles import family_of
 
 
 class Workspace(NamedTuple):

@@ -6,8 +6,8 @@ The lengths, and the pages that are used, have been checked.
 import torch
 from torch import Tensor
 
-from attnhub._problem import cache_capacity
-from attnhub.checks.values import locate_tokens, new_slots
+from attnhub.call.check_values import locate_tokens, new_slots
+from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 

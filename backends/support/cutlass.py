@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub.checks.values import locate_tokens
+from attnhub.call.check_values import locate_tokens
 from attnhub.plugin import Backend, Forward, Gradients, Problem, Tensors
 
 from .additive import additive_scores, empty_rows, expanded, finite_lse

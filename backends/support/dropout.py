@@ -1,4 +1,4 @@
-"""attnhub's dropout mask, in plain PyTorch. backends/triton/dropout.py draws the same one.
+"""attnhub's dropout mask, in plain PyTorch. backends/common/dropout.py draws the same one.
 
 Each query and each key of a head gets a random odd 32-bit number, hashed from the seed. A weight is kept if the
 product of the two, as a signed 32-bit integer, reaches a threshold: multiply-shift hashing. That costs one multiply a

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub.checks.values import first_seen_keys
+from attnhub.call.check_values import first_seen_keys
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 
 from . import cache
@@ -43,7 +43,7 @@ class FlashAdapter(Backend):
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         # Their own appends check no bounds, and each turns queries by a rule of its own.
         if problem.appends and triton_works(tensors.q.device):
-            from ..triton.append import append
+            from ..common.append import append
         else:
             append = cache.append
         counts = cache.key_counts(tensors)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from attnhub._problem import has_aligned_rows
+from attnhub.call.problem import has_aligned_rows
 from attnhub.plugin import Tensors
 
 

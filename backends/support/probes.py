@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from attnhub._inputs import CacheTensors, Options, Tensors
-from attnhub._problem import describe, describe_cache
+from attnhub.call.inputs import CacheTensors, Options, Tensors
+from attnhub.call.problem import describe, describe_cache
 from attnhub.plugin import Backend
 
 _PLAIN = Options("", scale=None, left=None, right=None, softcap=None, returns_lse=True)

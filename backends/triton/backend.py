@@ -8,14 +8,14 @@ from torch import Tensor
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 from attnhub.registry.targets import target_of
 
-from .append import append
+from ..common.append import append
+from ..common.launch import INTERPRETED
+from ..common.tiles import Family, family_of
+from ..common.toolchain import require_toolchain
 from .backward import backward
 from .decode import decode
 from .forward import forward
-from .launch import INTERPRETED
 from .replay import replay_backward, replay_forward
-from .tiles import Family, family_of
-from .toolchain import require_toolchain
 
 
 class TritonCuda(Backend):

@@ -8,8 +8,13 @@ from torch import Tensor
 
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
-from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
-from .band import hide_keys, hide_queries, keys_in_reach, live_span, load_keys, queries_in_reach
+from ..common.access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
+from ..common.large_lse import below_peaks, has_large_rows, sink_weights, split_lse
+from ..common.launch import allocate, ceil_div, launch, padded
+from ..common.scores import Features, features_of, head_of, modify
+from ..common.softmax import exponent_offset, weights_from
+from ..common.tiles import Family, Tile
+from ..common.visibility import hide_keys, hide_queries, keys_in_reach, live_span, load_keys, queries_in_reach
 from .bias_gradient import bias_gradient
 from .gradient_steps import (
     Statistics,
@@ -21,11 +26,6 @@ from .gradient_steps import (
     store_statistics,
     through_softcap,
 )
-from .large_lse import below_peaks, has_large_rows, sink_weights, split_lse
-from .launch import allocate, ceil_div, launch, padded
-from .scores import Features, features_of, head_of, modify
-from .softmax import exponent_offset, weights_from
-from .tiles import Family, Tile
 
 
 @triton.jit(do_not_specialize=["longest_q", "longest_k", "heads", "group", "lse_stride"])

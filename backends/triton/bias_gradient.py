@@ -12,14 +12,14 @@ from torch import Tensor
 
 from attnhub.plugin import Problem
 
-from .access import Rows, load_tile, span_of
-from .band import hide_keys, keys_in_reach, live_span, load_keys
+from ..common.access import Rows, load_tile, span_of
+from ..common.large_lse import below_peaks
+from ..common.launch import allocate, ceil_div, launch, padded
+from ..common.scores import Features, head_of, load_bias, modify
+from ..common.softmax import weights_from
+from ..common.tiles import Tile
+from ..common.visibility import hide_keys, keys_in_reach, live_span, load_keys
 from .gradient_steps import Statistics, load_peaks, load_statistics, score_gradients
-from .large_lse import below_peaks
-from .launch import allocate, ceil_div, launch, padded
-from .scores import Features, head_of, load_bias, modify
-from .softmax import weights_from
-from .tiles import Tile
 
 
 @triton.jit

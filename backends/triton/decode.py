@@ -8,15 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
-from attnhub._problem import cache_capacity
-from attnhub.checks.faults import REPORTED_LENGTH, fault_flags
+from attnhub.call.faults import REPORTED_LENGTH, fault_flags
+from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Forward, Problem, Tensors
 
-from .access import Rows, Span, head_pointer, lse_offset, rows_of, span_of
-from .band import hide_keys, keys_in_reach
-from .forward import new_results
-from .launch import allocate, ceil_div, launch, padded
-from .paging import (
+from ..common.access import Rows, Span, head_pointer, lse_offset, rows_of, span_of
+from ..common.launch import allocate, ceil_div, launch, padded
+from ..common.paging import (
     OVERFLOW,
     PAGE_NUMBER,
     Cache,
@@ -30,9 +28,11 @@ from .paging import (
     report,
     slot_pointers,
 )
-from .scores import Features, features_of, head_of, modify
-from .softmax import LOWEST, lowest_score, softmax_end, softmax_step
-from .tiles import Family, Tile
+from ..common.scores import Features, features_of, head_of, modify
+from ..common.softmax import LOWEST, lowest_score, softmax_end, softmax_step
+from ..common.tiles import Family, Tile
+from ..common.visibility import hide_keys, keys_in_reach
+from .forward import new_results
 
 _MAX_SPLITS = 128
 _SHORT_CACHE, _LONG_CACHE = 1024, 4096  # keys

@@ -6,12 +6,12 @@ import triton.language as tl
 
 from attnhub.plugin import Forward, Problem, Tensors
 
-from .access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
-from .band import hide_keys, keys_in_reach, live_span, load_keys
-from .launch import allocate, ceil_div, launch, padded
-from .scores import Features, drop, features_of, head_of, modify
-from .softmax import lowest_score, softmax_end, softmax_step
-from .tiles import Family
+from ..common.access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
+from ..common.launch import allocate, ceil_div, launch, padded
+from ..common.scores import Features, drop, features_of, head_of, modify
+from ..common.softmax import lowest_score, softmax_end, softmax_step
+from ..common.tiles import Family
+from ..common.visibility import hide_keys, keys_in_reach, live_span, load_keys
 
 
 @triton.jit(do_not_specialize=["longest_q", "longest_k", "heads", "group", "lse_stride"])

@@ -8,10 +8,10 @@ import triton.language as tl
 
 from attnhub.plugin import Problem
 
+from ..common.access import Span
+from ..common.launch import allocate, ceil_div, constant
+from ..common.scores import Features, Head, drop
 from ..support.large_lse import large_lse_bound
-from .access import Span
-from .launch import allocate, ceil_div, constant
-from .scores import Features, Head, drop
 
 
 class Statistics(NamedTuple):

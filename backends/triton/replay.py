@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
-from .launch import Journal, journaling
+from ..common.launch import Journal, journaling
 
 _MAX_SCRIPTS = 2048
 _SEEN_ONCE, _UNSCRIPTABLE = object(), object()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
-from attnhub._api import attention, kvcache_attention, varlen_attention
-from attnhub._errors import UnsupportedError
+from attnhub.api.attention import attention, kvcache_attention, varlen_attention
+from attnhub.call.errors import UnsupportedError
 from attnhub.integrations.transformers import forward_pass, packing
 from attnhub.integrations.transformers.masks import LazyMask
 from attnhub.integrations.transformers.models import is_made_for_eager_only

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attnhub._errors import UnsupportedError
+from attnhub.call.errors import UnsupportedError
 from attnhub.integrations.transformers import forward_pass, packing, patterns
 from attnhub.integrations.transformers.plans import Plan, make_plan
 

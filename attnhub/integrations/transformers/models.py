@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import PreTrainedModel
 
-from attnhub._errors import UnsupportedError
+from attnhub.call.errors import UnsupportedError
 from attnhub.integrations.transformers import forward_pass
 
 _eager_only_files: set[str] = set()

@@ -1,0 +1,151 @@
+"""Every private torch and Python name that the hub relies on. tests/call/test_internals.py fails when one moves.
+
+The SDPA adapters also call private aten operators, which the conformance suite covers.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # the public name may have been reassigned
+
+
+def environment_reader(name: str) -> Callable[[], str]:
+    """Returns a function that reads a variable in a way that torch.compile guards. `os.getenv` goes stale there."""
+    data, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
+
+    def read() -> str:
+        value = data.get(key, "")
+        return value if isinstance(value, str) else value.decode("utf-8", "replace")
+
+    return read
+
+
+def switch_reader(name: str) -> Callable[[], bool]:
+    """Returns a function that says whether a variable is set to anything but a word for off."""
+    data, key = os.environ._data, os.environ.encodekey(name)  # type: ignore[attr-defined]
+    return lambda: key in data and os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def context_reader(variable: ContextVar[Any]) -> Any:
+    """Returns an object whose `.value` is the variable's, or the object itself while the variable is unset.
+
+    torch.compile cannot trace `variable.get()`. But it evaluates a property whose getter is written in C, and guards on
+    the result.
+    """
+    return type("ContextReader", (), {"value": property(variable.get)})()
+
+
+def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a call may skip the dispatcher: nothing traces or intercepts operators, and memory holds the values.
+
+    That of a lazily negated view, such as `z.conj().imag`, does not. The dispatcher resolves it.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for x in tensors:  # noqa: SIM110, since a generator is slower
+        if x is not None and (type(x) not in _ORDINARY_TYPES or x.is_neg()):
+            return False
+    return True
+
+
+def current_cuda_device() -> int:
+    """torch.cuda.current_device() without its check that CUDA has started, which a CUDA tensor proves."""
+    return torch._C._cuda_getDevice()
+
+
+def idle_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only torch.func needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def inner_function(function: Any) -> Callable[..., Any]:
+    """The function inside a `torch.library.custom_op`, which is slow to call. Any other is returned as it is."""
+    return getattr(function, "_init_fn", function)
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def has_ambient_effects() -> bool:
+    """Whether autocast or forward-mode differentiation is on."""
+    return forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled()
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_batched_gradient(x: Tensor | None) -> bool:
+    """Whether `x` comes from `is_grads_batched=True`, whose vmap is not torch.func's."""
+    return x is not None and torch._C._functorch.is_legacy_batchedtensor(x)
+
+
+def has_forward_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    # A nested transform hides the tangents of an outer one, so there every tensor is taken to have one.
+    return is_transformed() or any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    """True, among other times, whenever a non-reentrant checkpoint is recomputing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def autograd_clock() -> int:
+    """A count of autograd nodes: those made so far or, in a backward pass, those up to the one that is running."""
+    node = torch._C._current_autograd_node()
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr() + 1
+
+
+def activation_memory_budget() -> float:
+    from torch._functorch import config
+
+    return config.activation_memory_budget
+
+
+def function_modes() -> list[torch.overrides.TorchFunctionMode]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def has_only_math_sdpa() -> bool:
+    """Whether PyTorch's flash and memory-efficient kernels are off, and its math kernel is what the caller wants.
+
+    torch.compile cannot trace the public getters in `torch.backends.cuda`.
+    """
+    if torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled():
+        return False
+    # The older way, two calls of `enable_*_sdp(False)`, predates cuDNN's kernel and leaves it on.
+    wants_cudnn = torch._C._get_cudnn_sdp_enabled() and is_sdpa_pinned()
+    return torch._C._get_math_sdp_enabled() and not wants_cudnn
+
+
+def is_sdpa_pinned() -> bool:
+    """Whether this is inside `sdpa_kernel`: nothing else turns off the slot for other devices' kernels."""
+    return not torch._C._get_overrideable_sdp_enabled()

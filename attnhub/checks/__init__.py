@@ -1,1 +1,0 @@
-"""Turning what a caller passed into a checked call, or into one clear error."""

@@ -1,0 +1,1 @@
+"""Running a call: plans, the torch ops, autograd, and watching what ran."""

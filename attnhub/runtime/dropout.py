@@ -1,0 +1,112 @@
+"""Keeping a checkpoint's recomputation of a dropout call on the backend of the call that it repeats.
+
+A checkpoint restores torch's generator before it recomputes, so the generator's position names the call. The
+recomputation may run on another thread, or after `use_backend` has ended, where the usual choice could differ.
+"""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnhub.call.errors import UnsupportedError
+from attnhub.call.problem import Problem
+from attnhub.call.torch_internals import autograd_clock, has_saved_tensor_hooks, in_backward_pass
+from attnhub.routing import selector
+from attnhub.routing.decision import Decision
+
+CALLS_REMEMBERED = 8192
+
+
+class Call(NamedTuple):
+    number: int  # shared by its recomputation. Grad mode is left out of it: a checkpoint may change that
+    has_gradient: bool
+
+
+class _Run(NamedTuple):
+    """One run of a call, or several in a row that differ only in their time."""
+
+    first: int  # on autograd's clock
+    last: int
+    thread: int  # each has a clock of its own
+    had_gradient: bool
+    choice: str
+    backend: str
+
+
+_lock = threading.Lock()
+_runs: OrderedDict[int, list[_Run]] = OrderedDict()  # several runs of one call, if the generator was reseeded
+_forgotten: set[str] = set()  # the choices of the runs that no longer fit
+
+
+def identify(problem: Problem, seed: Tensor) -> Call:
+    position: object = None
+    if seed.is_cpu:
+        position = tuple(seed.tolist())
+    elif seed.is_cuda and not torch.cuda.is_current_stream_capturing():
+        generator = torch.cuda.default_generators[seed.get_device()]
+        position = (seed.get_device(), generator.initial_seed(), generator.get_offset())
+    same_either_way = problem._replace(
+        grad=False, bias_grad=False, sinks_grad=False, lse_grad=False, traced=False, strided=False
+    )
+    return Call(hash((same_either_way, position)), problem.grad)
+
+
+def remember(call: Call, choice: str, backend: str) -> None:
+    if in_backward_pass():
+        return
+    now = autograd_clock()
+    run = _Run(now, now, threading.get_native_id(), call.has_gradient, choice, backend)
+    with _lock:
+        runs = _runs[call.number] = _runs.pop(call.number, [])
+        if runs and runs[-1][2:] == run[2:]:
+            run = run._replace(first=runs.pop().first)
+        runs[:] = [*runs[-63:], run]
+        if len(_runs) > CALLS_REMEMBERED:
+            _forgotten.update(run.choice for run in _runs.popitem(last=False)[1])
+
+
+def decision_to_repeat(call: Call, problem: Problem, device: torch.device, choice: str) -> Decision | None:
+    """The decision that a recomputation must follow, or None if the usual choice is safe."""
+    if not in_backward_pass():
+        return None
+    with _lock:
+        runs, forgotten = list(_runs.get(call.number, ())), set(_forgotten)
+    if not runs:
+        if forgotten - {choice} and not problem.traced:
+            raise UnsupportedError(
+                f"this recomputed dropout call is more than {CALLS_REMEMBERED} calls old, and the backend choice has "
+                "changed since, so its mask cannot be drawn again for certain. Keep one choice in force throughout"
+            )
+        return None
+    from attnhub.routing.choice import exactly
+
+    original = _original_backend(runs, problem)
+    try:
+        return selector.select(problem, device, exactly(original))
+    except UnsupportedError as error:
+        raise UnsupportedError(
+            f"this dropout call first ran on {original}, and no other backend can draw its mask again: {error}"
+        ) from None
+
+
+def _original_backend(runs: list[_Run], problem: Problem) -> str:
+    backends = {run.backend for run in runs}
+    is_reentrant = not (has_saved_tensor_hooks() or problem.traced)
+    may_be_nested = is_reentrant and not problem.grad  # to be repeated from a new node, which the clock cannot place
+    if len(backends) > 1 and len({run.thread for run in runs}) == 1 and not may_be_nested:
+        # A reentrant checkpoint recomputes from a node made before the call, and ran it without gradients. The other
+        # kind recomputes from a node made after it, and in the same grad mode.
+        now = autograd_clock()
+        before, after = [run for run in runs if run.first <= now][-1:], [run for run in runs if run.last >= now][:1]
+        possible = {run.backend for run in after if not run.had_gradient}
+        possible |= {run.backend for run in before if run.had_gradient == problem.grad and not is_reentrant}
+        backends = possible or backends
+    if len(backends) > 1:
+        raise UnsupportedError(
+            f"equal dropout calls ran from the same seed on {' and '.join(sorted(backends))}, and it cannot be told "
+            "which of them is being recomputed. Seed them differently"
+        )
+    return backends.pop()

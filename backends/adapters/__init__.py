@@ -1,0 +1,1 @@
+"""Third-party kernels, one a file."""

@@ -1,0 +1,110 @@
+"""Writing new tokens into a cache, and turning them and the queries by their positions: one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.call.problem import cache_capacity
+from attnhub.plugin import CacheTensors, Problem
+
+from .access import Rows, Span, head_pointer, rows_of, span_of
+from .launch import allocate, ceil_div, launch, padded
+from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
+
+_HEADS = 8  # per program
+
+
+@triton.jit
+def _sequence_of(Offsets: tl.tensor, batches: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before `token`, by bisection."""
+    low, high = tl.cast(0, tl.int32), batches
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_before = tl.load(Offsets + middle) <= token
+        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle)
+    return low
+
+
+@triton.jit
+def _load_heads(
+    X: Rows, span: Span, index: tl.tensor, heads: tl.tensor, columns: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    token = Span(span.batch, span.first + index, span.length)
+    return tl.load(head_pointer(X, token, heads)[:, None] + columns, mask=live & (columns < X.width), other=0.0)
+
+
+@triton.jit
+def _load_turned(
+    X: Rows, Cos: tl.tensor, Sin: tl.tensor, position: tl.tensor, span: Span, index: tl.tensor, heads: tl.tensor,
+    columns: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    x = _load_heads(X, span, index, heads, columns, live)
+    if Cos is not None:
+        if INTERLEAVED:
+            angle, partner, leads = columns // 2, columns ^ 1, columns % 2 == 0
+        else:
+            leads = columns < HALF
+            angle, partner = columns % HALF, tl.where(leads, columns + HALF, columns - HALF)
+        turns, at = columns < 2 * HALF, tl.cast(position, tl.int64) * HALF + angle
+        cos = tl.load(Cos + at, mask=turns, other=0.0).to(tl.float32)
+        sin = tl.load(Sin + at, mask=turns, other=0.0).to(tl.float32)
+        other = _load_heads(X, span, index, heads, partner, live & turns).to(tl.float32)
+        x = tl.where(turns, (x.to(tl.float32) * cos + tl.where(leads, -other, other) * sin).to(x.dtype), x)
+    return x
+
+
+@triton.jit(do_not_specialize=["batches", "seq_q", "seq_new", "capacity", "pages", "table_stride", "heads", "kv_heads"])
+def append_kernel(
+    Q: Rows, TurnedQ: Rows, NewK: Rows, NewV: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor,
+    Offsets: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor,
+    capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
+    D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    if Offsets is None:
+        batch, index = token // tl.maximum(seq_q, seq_new), token % tl.maximum(seq_q, seq_new)
+    else:
+        batch = _sequence_of(Offsets, batches, token)
+        index = token - tl.load(Offsets + batch)
+    queries, new = span_of(Offsets, batch, seq_q), span_of(Offsets, batch, seq_new)
+    keys, _ = count_keys(Lengths, batch, new.length, capacity)
+    columns, value_columns = tl.arange(0, D)[None, :], tl.arange(0, DV)[None, :]
+
+    if Cos is not None:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+        if (index >= 0) & (index < queries.length):
+            live, position = (head < heads)[:, None], tl.maximum(keys - queries.length + index, 0)
+            q = _load_turned(Q, Cos, Sin, position, queries, index, head, columns, live, HALF, INTERLEAVED)
+            pointers = head_pointer(TurnedQ, Span(batch, queries.first + index, queries.length), head)
+            tl.store(pointers[:, None] + columns, q, mask=live & (columns < Q.width))
+
+    if (keys > 0) & (index >= 0) & (index < new.length) & (tl.program_id(1) * HEADS < kv_heads):
+        position = keys - new.length + index
+        page, slot = find_slots(P, table_stride, batch, tl.zeros_like(head) + position, head < kv_heads)
+        live = ((head < kv_heads) & (page >= 0) & (page < pages))[:, None]
+        k = _load_turned(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
+        tl.store(slot_pointers(K, page, slot, head, columns), k, mask=live & (columns < K.width))
+        v = _load_heads(NewV, new, index, head, value_columns, live)
+        tl.store(slot_pointers(V, page, slot, head, value_columns), v, mask=live & (value_columns < V.width))
+
+
+def append(problem: Problem, tensors: CacheTensors) -> Tensor:
+    """Write the new tokens into the cache, and return q: turned, if there are rotary tables."""
+    q, k_new, v_new = tensors.q, tensors.k_new, tensors.v_new
+    if k_new is None or v_new is None:
+        return q
+    cos = sin = None
+    if tensors.rotary_cos is not None and tensors.rotary_sin is not None and tensors.rotary_cos.numel():
+        cos, sin = tensors.rotary_cos.contiguous(), tensors.rotary_sin.contiguous()
+    turned = q if cos is None else allocate(q, q.shape)
+    seq_new = k_new.shape[-3]
+    tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(problem.seq_q, seq_new)
+    pages, table_stride = pages_of(tensors)
+    launch(
+        append_kernel, (tokens, ceil_div(problem.kv_heads if cos is None else problem.heads, _HEADS)),
+        rows_of(q), rows_of(turned), rows_of(k_new), rows_of(v_new), cache_of(tensors.k_cache),
+        cache_of(tensors.v_cache), pages, tensors.cache_lengths, tensors.cu_seqlens_q, cos, sin,
+        problem.batch, problem.seq_q, seq_new, cache_capacity(tensors), len(tensors.k_cache), table_stride,
+        problem.heads, problem.kv_heads, padded(problem.dim), padded(problem.dim_v), _HEADS,
+        0 if cos is None else cos.shape[1], problem.rotary == "interleaved",
+    )  # fmt: skip
+    return turned

@@ -1,0 +1,95 @@
+"""Launching a built kernel without Triton's Python, which takes longer than a short kernel.
+
+This relies on what Triton specialises on, and on how it calls its launcher. tests/backends/test_launch.py checks both.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from packaging.version import Version
+
+# For AMD, Triton also specialises on the size of each storage.
+IS_UNDERSTOOD = Version(triton.__version__).release < (3, 10) and not torch.version.hip
+
+_RUNTIME = triton.knobs.runtime
+
+Launcher = Callable[[tuple[int, ...], Sequence[Any], Any], None]  # of the grid, the arguments and the current device
+
+
+def variant_of(function: Any, arguments: tuple[Any, ...]) -> Hashable:
+    """Equal for two launches only if Triton would run the same build for both."""
+    constants = _first_constant(function)
+    return _traits(arguments[:constants]), arguments[constants:]
+
+
+@functools.cache
+def _first_constant(function: Any) -> int:
+    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    return [*kinds, tl.constexpr].index(tl.constexpr)
+
+
+def _traits(values: Sequence[Any]) -> tuple[Any, ...]:
+    # One expression, since a call for each of sixty values would take as long as Triton does.
+    return tuple([
+        None if x is None
+        else (x == 1, x & 15 == 0, x >> 31) if (kind := type(x)) is int
+        else x.value if kind is tl.constexpr
+        else kind if kind is float or kind is bool
+        else _traits(x) if isinstance(x, tuple)
+        else (x.dtype, x.data_ptr() & 15 == 0)
+        for x in values
+    ])  # fmt: skip
+
+
+def current_device() -> Any:
+    return triton.runtime.driver.active.get_current_device()
+
+
+def launcher_of(compiled: Any) -> Launcher:
+    """A function that does `compiled[grid](*arguments)`. Any descriptors must be the kernel's first arguments."""
+
+    def as_triton_does(grid: tuple[int, ...], arguments: Sequence[Any], device: Any) -> None:
+        compiled[grid](*arguments)
+
+    run = compiled.run
+    if not IS_UNDERSTOOD or run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return as_triton_does
+
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    driver, takes_a_list = triton.runtime.driver.active, hasattr(run, "arg_annotations")  # from Triton 3.7 on
+    stream_of = driver.get_current_stream
+    encode = driver.utils.fill_tma_descriptor_tiled if takes_a_list else driver.utils.fill_tma_descriptor
+    formats = [
+        (each["swizzle"], each["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[each["elem_type"]], each["block_size"])
+        for each in compiled.metadata.tensordesc_meta or ()
+    ]
+    launch_in_c = inspect.getclosurevars(run.launch).nonlocals["launcher"] if formats else run.launch
+    fixed: tuple[Any, ...] = (compiled.function, run.launch_cooperative_grid, run.launch_pdl)
+    if takes_a_list:
+        fixed += (compiled.packed_metadata, *[None] * 5, run.arg_annotations, run.kernel_signature)
+    else:
+        fixed += (None, None, compiled.packed_metadata, None, None, None)
+
+    def directly(grid: tuple[int, ...], arguments: Sequence[Any], device: Any) -> None:
+        enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):  # a profiler is watching
+            return as_triton_does(grid, arguments, device)
+        flat: list[Any] = []
+        for (swizzle, size, dtype, block), each in zip(formats, arguments):  # noqa: B905, since a keyword is slower
+            shape, strides = each.shape, each.strides
+            flat.append(encode(each.base.data_ptr(), swizzle, size, dtype, block, shape, strides, 0))
+            flat += shape
+            flat += strides
+        flat += arguments[len(formats) :]
+        if takes_a_list:
+            launch_in_c(*grid, stream_of(device), *fixed, flat)
+        else:
+            launch_in_c(*grid, stream_of(device), *fixed, *flat)
+
+    return directly

@@ -1,0 +1,95 @@
+"""Addressing a dense or paged cache, and counting its keys."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.call.faults import Fault
+from attnhub.plugin import CacheTensors
+
+from .launch import constant
+
+OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
+
+
+class Cache(NamedTuple):
+    """A cache as one kernel argument. It is never copied, so every stride is honoured."""
+
+    pointer: Any
+    page_stride: Any  # a dense cache has one page a sequence
+    slot_stride: Any
+    head_stride: Any
+    column_stride: Any
+    width: Any
+    alignment: Any
+
+
+class Pages(NamedTuple):
+    table: Any
+    size: Any
+
+
+def cache_of(x: Tensor) -> Cache:
+    page, slot, head, column = x.stride()
+    return Cache(x, page, slot, head, column, constant(x.shape[-1]), constant(math.gcd(page, slot, head, 8)))
+
+
+def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:
+    """The page table, and its row stride. That grows with the lengths, so kernels do not specialise on it."""
+    table = tensors.page_table
+    return (None, 0) if table is None else (Pages(table, constant(tensors.k_cache.shape[1])), table.stride(0))
+
+
+def new_tokens(tensors: CacheTensors) -> int:
+    """The tokens that a sequence appends. With packed queries, a kernel multiplies this by the sequence's own count."""
+    return 0 if tensors.k_new is None else tensors.k_new.shape[1] if tensors.cu_seqlens_q is None else 1
+
+
+@triton.jit
+def has_bad_page(
+    P: Pages, table_stride: tl.tensor, pages: tl.tensor, batch: tl.tensor, start: tl.tensor, end: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether any position from `start` to `end` lies on a page that the cache does not have."""
+    highest, last = tl.zeros([BLOCK], tl.uint32), tl.where(start < end, tl.cdiv(end, P.size), 0)
+    for first in tl.range(start // P.size, last, BLOCK, num_stages=1):
+        entries = first + tl.arange(0, BLOCK)
+        page = tl.load(P.table + tl.cast(batch, tl.int64) * table_stride + entries, mask=entries < last, other=0)
+        highest = tl.maximum(highest, page.to(tl.uint32))  # a negative number becomes a huge one
+    return (start < end) & (tl.max(highest, 0) >= tl.cast(pages, tl.uint32))
+
+
+@triton.jit
+def report(Faults: tl.tensor, fault: tl.tensor, is_found: tl.tensor) -> None:
+    """See attnhub/call/faults.py."""
+    tl.store(Faults + fault, 1, mask=is_found)
+
+
+@triton.jit
+def find_slots(
+    P: Pages, table_stride: tl.tensor, batch: tl.tensor, positions: tl.tensor, live: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """(page, slot) of each position. One lookup a key keeps the tile size free of the page size."""
+    if P is None:
+        page, slot = tl.zeros_like(positions) + batch, positions
+    else:
+        page = tl.load(P.table + tl.cast(batch, tl.int64) * table_stride + positions // P.size, mask=live, other=0)
+        slot = positions % P.size
+    return page.to(tl.int64), slot.to(tl.int64)
+
+
+@triton.jit
+def slot_pointers(C: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    offset = page * C.page_stride + slot * C.slot_stride + tl.cast(head, tl.int64) * C.head_stride
+    return C.pointer + tl.multiple_of(offset, C.alignment)[:, None] + columns.to(tl.int64) * C.column_stride
+
+
+@triton.jit
+def count_keys(Lengths: tl.tensor, batch: tl.tensor, new: tl.tensor, capacity: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A sequence's keys once the new ones are in (none if it is idle or overflows), and whether it overflows."""
+    held = tl.load(Lengths + batch)
+    overflows = (held >= 0) & (held > capacity - new)
+    return tl.where((held < 0) | overflows, 0, held + new), overflows

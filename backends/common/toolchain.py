@@ -1,0 +1,28 @@
+"""Whether the installed Triton can build for the current GPU."""
+
+import contextlib
+import io
+import re
+
+import torch
+import triton
+import triton.language as tl
+
+from attnhub.call.errors import summarize
+
+
+# For a GPU that LLVM does not know, a kernel with a reduction or a product aborts the process. This one only raises.
+@triton.jit
+def trial_kernel(X: tl.tensor) -> None:
+    tl.store(X, 0.0)
+
+
+def require_toolchain(architecture: str) -> None:
+    """Builds a kernel and launches nothing, so that it may run while a CUDA graph is captured."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # Triton prints all the PTX that ptxas refuses
+            trial_kernel.warmup(torch.float32, grid=(1,), enable_fp_fusion=True)  # unset, Triton 3.9 warns
+    except Exception as error:
+        fatal = re.search(r"ptxas\S* fatal *: (.*)", str(error))
+        cause = fatal[1] if fatal else summarize(error)
+        raise RuntimeError(f"Triton {triton.__version__} cannot build for {architecture}: {cause}") from error

@@ -1,0 +1,204 @@
+"""Our kernels compile for GPUs that are not here, fit their shared memory, and use their matrix units.
+
+A kernel that needs too much shared memory still compiles, and fails only at its launch.
+"""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from attnhub.backends.common.tiles import families, family_of
+from attnhub.conformance.suite import CASES
+from attnhub.registry.records import registry
+from tests.conformance.test_long_sequences import LONG_CASES
+from tests.support import compile_ahead
+from tests.support.compile_ahead import VARIANTS, declared_passes, portable_backend, problem_of
+
+# The most that one program may have, in KiB.
+SHARED_MEMORY = {
+    "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1201": 64,
+    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
+}  # fmt: skip
+TENSOR_MEMORY_COLUMNS = 512
+# Each family's targets with the least shared memory. The two vendors' compilers lay it out differently.
+TIGHTEST = {"hopper": ["sm_90"], "nvidia": ["sm_86"], "cdna": ["gfx942"], "small": ["sm_75", "gfx1100"]}
+
+BARE, STEP = VARIANTS["bare"]
+FEATURED, PAGED_STEP = VARIANTS["featured"]
+WITH_PRODUCTS = {"forward_kernel", "dq_kernel", "dkv_kernel", "decode_kernel"}
+
+
+def assert_fit(kernels, architecture):
+    assert [k for k in kernels if k["shared"] > SHARED_MEMORY[architecture] * 1024] == []
+    assert [k for k in kernels if k["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
+
+
+@pytest.mark.parametrize(("variant", "dtype", "dim"), [("bare", torch.bfloat16, 128), ("featured", torch.float16, 64)])
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_portable_kernels_compile(compiler, architecture, variant, dtype, dim):
+    name, kernels = portable_backend(architecture), []
+    for case in VARIANTS[variant]:
+        kernels += compiler(compile_ahead.build, name, architecture, replace(case, dtype=dtype, dim=dim))
+    expected = WITH_PRODUCTS | ({"bias_gradient_kernel"} if variant == "featured" else set())
+    assert {k["kernel"] for k in kernels} >= expected
+    assert_fit(kernels, architecture)
+    if architecture != "sm_75":  # Triton does not use Turing's tensor cores
+        assert [k for k in kernels if k["kernel"] in expected and not k["matrix"]] == []
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "gfx942"])
+def test_the_guards_compile(compiler, architecture):
+    built = [compiler(compile_ahead.build_guards, architecture, CASES[name]) for name in ("packed", "cache-everything")]
+    assert built == [{"offsets_kernel", "mark_kernel"}, {"offsets_kernel", "cache_kernel", "mark_kernel"}]
+
+
+def test_every_target_that_a_record_calls_compiled_is_compiled_here():
+    for name in "triton-cuda", "triton-rocm":
+        evidence = registry().records[name].evidence
+        claimed = {*evidence.compiled, *evidence.run} - {"cpu"}
+        assert claimed == {architecture for architecture in SHARED_MEMORY if portable_backend(architecture) == name}
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "gfx942"])
+def test_the_probe_builds_its_kernel(compiler, architecture):
+    assert compiler(compile_ahead.try_toolchain, architecture) == (None, "")
+
+
+def test_the_probe_gives_one_line_for_a_gpu_that_triton_does_not_know(compiler):
+    """Our real kernels would abort the process there."""
+    reason, printed = compiler(compile_ahead.try_toolchain, "sm_199")
+    assert re.fullmatch(r"Triton \S+ cannot build for sm_199: .{,80}sm_199.{,80}", reason)
+    assert printed == ""
+
+
+def test_rows_are_compiled_where_memory_is_tightest():
+    for name, family in families().items():
+        members = [architecture for architecture in SHARED_MEMORY if family_of(architecture) is family]
+        assert set(TIGHTEST[name]) <= set(members)
+        assert {SHARED_MEMORY[architecture] for architecture in TIGHTEST[name]} == {
+            min(map(SHARED_MEMORY.get, members))
+        }
+
+
+def heaviest_cases(family, row):
+    """For each dtype and head dim at which the row is the tightest, the calls that load the most through it."""
+    without_scores = replace(FEATURED, bias=None, mask=None)
+    dense = [FEATURED, without_scores, replace(without_scores, dropout_p=0.0), replace(BARE, queries=(256,))]
+    # Paging doubles a step's stages, and halves a prefill chunk's, which takes the forward tile.
+    cache = [PAGED_STEP, replace(STEP, queries=(200,))]
+    if row.paged_few:
+        cache.append(replace(PAGED_STEP, queries=(1, 1), keys=(1024, 1024)))
+    dims = [dim for dim in (64, 128, 256, 512) if dim <= row.dim]
+    for dtype in torch.bfloat16, torch.float32:
+        for dim in reversed(dims):
+            reaching = [
+                [c for c in (replace(c, dtype=dtype, dim=dim) for c in cases) if family.tiles_for(problem_of(c)) is row]
+                for cases in (dense, cache)
+            ]
+            yield reaching[0][:1] + reaching[1]
+
+
+ROWS = [
+    pytest.param(architecture, row, id=f"{architecture}-{'-'.join([*sorted(row.when), str(row.dim)])}")
+    for name, family in families().items()
+    for architecture in TIGHTEST[name]
+    for row in family.tiles
+]
+
+
+@pytest.mark.parametrize(("architecture", "row"), ROWS)
+def test_every_row_of_tiles_fits(compiler, architecture, row):
+    family, name, covered, needs = family_of(architecture), portable_backend(architecture), set(), {}
+    for cases in heaviest_cases(family, row):
+        for case in cases:
+            # A narrower head needs less, so it matters only for a pass that is refused at the wider one.
+            passes = {(case.dtype, case.call, case.queries, p) for p in declared_passes(name, architecture, case)}
+            if passes <= covered:
+                continue
+            covered |= passes
+            for tf32 in {False, case.dtype == torch.float32 and family.float32 != "ieee"}:
+                for kernel, shared in compiler(compile_ahead.allocate, architecture, case, tf32):
+                    key = kernel, case.dtype, case.dim, case.queries, tf32
+                    needs[key] = max(shared, needs.get(key, 0))
+    assert {key[0] for key in needs} >= {"forward_kernel"}, "no call reaches this row"
+    assert {key: shared for key, shared in needs.items() if shared > SHARED_MEMORY[architecture] * 1024} == {}
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "gfx942"])
+def test_stopping_the_compiler_early_reports_what_a_whole_build_uses(compiler, architecture):
+    case = replace(STEP, dim=32)
+    early = compiler(compile_ahead.allocate, architecture, case)
+    whole = compiler(compile_ahead.build, portable_backend(architecture), architecture, case)
+    assert early == [(k["kernel"], k["shared"]) for k in whole if k["kernel"] == "decode_kernel"]
+    assert early[0][1] > 0
+
+
+@pytest.mark.parametrize("batch", [1, 256])
+def test_shared_memory_alone_keeps_paged_decoding_to_two_programs_an_sm(compiler, batch):
+    """Registers cannot be relied on for that: torch.compile swaps in another ptxas, which uses fewer."""
+    case = replace(STEP, queries=(1,) * batch, keys=(1024,) * batch, dim=128, page_size=16)
+    [(_, shared)] = compiler(compile_ahead.allocate, "sm_90", case)
+    assert SHARED_MEMORY["sm_90"] * 1024 // shared == 2
+
+
+# The bytes of stack that each kernel may spill to, by the wider head dim: the most that Triton 3.6 or 3.9 takes. Any
+# other kernel may spill nothing.
+SPILLS = {
+    "forward_kernel": {64: 24, 128: 48, 192: 64, 256: 96},
+    "backward_kernel": {64: 80},
+    "wide_queries_kernel": {256: 32},
+    "wide_keys_kernel": {192: 96},
+}
+SPILLS_WITH_SOFTCAP = {
+    "forward_kernel": {128: 32, 256: 136},
+    "backward_kernel": {128: 176},
+    "wide_queries_kernel": {256: 56},
+    "wide_keys_kernel": {256: 48},
+}
+
+
+def assert_hopper_builds_well(compiler, case):
+    kernels = compiler(compile_ahead.build, "triton-hopper", "sm_90", case)
+    assert_fit(kernels, "sm_90")
+    budgets, widest = SPILLS_WITH_SOFTCAP if case.softcap else SPILLS, max(case.dim, case.dim_v or 0)
+    assert [k for k in kernels if k["spill"] > budgets.get(k["kernel"], {}).get(widest, 0)] == []
+    products = [k for k in kernels if "serialised" in k]
+    assert [k for k in products if k["matrix"] != "wgmma.mma_async" or k["serialised"]] == []
+    assert [k for k in products if k["idle_barriers"]] == []
+    return [k["kernel"] for k in products]
+
+
+@pytest.mark.parametrize("dim_v", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+def test_every_width_of_hoppers_forward(compiler, dim, dim_v):
+    case = replace(BARE, dim=dim, dim_v=dim_v, grad=False)
+    assert assert_hopper_builds_well(compiler, case) == ["forward_kernel"]
+
+
+@pytest.mark.parametrize("name", ["full", "narrow-long", "images", "images-128", "images-padded", "packed-full"])
+def test_hoppers_forward_with_three_consumers(compiler, name):
+    assert assert_hopper_builds_well(compiler, replace(LONG_CASES[name], grad=False)) == ["forward_kernel"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "dim", "dim_v"),
+    [
+        ("short", 64, 64),
+        ("causal", 128, 128),
+        ("causal", 192, 128),
+        ("causal", 256, 256),
+        ("deterministic", 64, 64),
+        ("banded", 128, 128),
+        ("packed", 128, 128),  # banded and deterministic too
+        ("packed", 256, 256),
+    ],
+)
+def test_hoppers_training_kernels(compiler, variant, dim, dim_v):
+    case = replace(VARIANTS[variant][0], dim=dim, dim_v=dim_v)
+    forward, *backward = assert_hopper_builds_well(compiler, case)
+    assert forward == "forward_kernel"
+    assert bool(backward) == ("backward" in declared_passes("triton-hopper", "sm_90", case))

@@ -1,0 +1,42 @@
+"""Our shortcut to a built kernel does what Triton's own launch would. These fail when Triton's private names move."""
+
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("triton")
+
+from attnhub.backends.common.direct_launch import IS_UNDERSTOOD
+from tests.support import stub_launches
+from tests.support.compile_ahead import VARIANTS
+
+pytestmark = pytest.mark.skipif(not IS_UNDERSTOOD, reason="the shortcut is off with this Triton")
+
+BARE, STEP = (replace(case, dim=128) for case in VARIANTS["bare"])
+CASES = {"training": BARE, "inference": replace(BARE, grad=False), "decoding": STEP}
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [("triton-hopper", "training"), ("triton-hopper", "inference"), ("triton-cuda", "training"),
+     ("triton-cuda", "decoding")],
+)  # fmt: skip
+def test_the_driver_gets_the_same_launches(compiler, backend, case):
+    (theirs, by_triton), (ours, again) = compiler(stub_launches.first_and_second_launches, backend, CASES[case])
+    assert by_triton and not again
+    assert ours == theirs and all(stub_launches.STREAM in launch for launch in ours)
+
+
+def test_a_profilers_hook_sees_every_launch(compiler):
+    assert compiler(stub_launches.hooks_seen_by_c) == [False, True]
+
+
+def test_arguments_of_one_variant_share_a_build(compiler):
+    builds = compiler(stub_launches.builds_by_variant)
+    assert len(builds) > 20 and {len(each) for each in builds} == {1}
+
+
+def test_constants_come_last(compiler):
+    """A variant holds every argument from the first constant on, and must not keep a tensor alive."""
+    flags = compiler(stub_launches.constant_flags_by_kernel)
+    assert len(flags) > 10 and [name for name, own in flags.items() if own != sorted(own)] == []

@@ -1,0 +1,200 @@
+"""Each private torch or Python name in attnhub/call/torch_internals.py still means what the hub takes it to mean."""
+
+import contextvars
+import warnings
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from attnhub.call import torch_internals as _internals
+from tests.support.fakes import Wrapped
+
+X = torch.ones(2)
+
+
+def during(run, ask):
+    """What `ask(x)` says inside a function of one tensor that is given to `run`."""
+    answers = []
+
+    def function(x):
+        answers.append(ask(x))
+        return x.sum()
+
+    run(function)
+    return answers[0]
+
+
+def in_a_backward_pass(ask, **keywords):
+    x = torch.ones(2, requires_grad=True)
+    y, answers = x * 2, []
+    y.register_hook(lambda gradient: answers.append(ask(gradient)))
+    torch.autograd.grad(y, x, X[None] if keywords else X, **keywords)
+    return answers[0]
+
+
+def is_plain(x):
+    return _internals.is_plain_eager([x])
+
+
+def test_the_environment_is_read_live(monkeypatch):
+    read = _internals.environment_reader("ATTNHUB_TEST_VARIABLE")
+    assert read() == ""
+    monkeypatch.setenv("ATTNHUB_TEST_VARIABLE", "fä3")
+    assert read() == "fä3"
+    monkeypatch.delenv("ATTNHUB_TEST_VARIABLE")
+    assert read() == ""
+
+
+def test_ordinary_tensors_are_plain_and_subclasses_are_not():
+    assert _internals.is_plain_eager([X, torch.nn.Parameter(X), None])
+    assert not is_plain(Wrapped(X))
+
+
+def test_a_dispatch_mode_is_noticed():
+    with FlopCounterMode(display=False):
+        assert not is_plain(X)
+
+
+def test_the_jit_tracer_is_noticed():
+    with warnings.catch_warnings(action="ignore"):
+        assert not during(lambda function: torch.jit.trace(function, X), is_plain)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_a_transform_is_noticed(transform):
+    assert not _internals.is_transformed()
+    assert during(lambda function: transform(function)(X), lambda _: _internals.is_transformed())
+    assert not during(lambda function: transform(function)(X), is_plain)
+
+
+def test_a_batched_gradient_is_noticed():
+    assert in_a_backward_pass(_internals.is_batched_gradient, is_grads_batched=True)
+    assert not in_a_backward_pass(_internals.is_batched_gradient)
+
+
+def test_a_forward_tangent_is_noticed():
+    assert not _internals.has_forward_tangent([X])
+    with forward_ad.dual_level():
+        assert not _internals.has_forward_tangent([X, None])
+        assert _internals.has_forward_tangent([X, forward_ad.make_dual(X, X)])
+
+
+def test_a_backward_pass_is_noticed():
+    assert not _internals.in_backward_pass()
+    assert in_a_backward_pass(lambda _: _internals.in_backward_pass())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_only_a_non_reentrant_recomputation_runs_under_hooks(reentrant):
+    answers = []
+
+    def function(x):
+        answers.append(_internals.has_saved_tensor_hooks())
+        return x.sin()
+
+    checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
+    assert answers == [not reentrant] * 2
+
+
+def test_the_clock_counts_nodes():
+    before = _internals.autograd_clock()
+    torch.ones(1, requires_grad=True).sin().cos()
+    assert _internals.autograd_clock() == before + 2
+
+
+def test_in_a_backward_pass_the_clock_stands_just_after_the_running_node():
+    early, seen = torch.ones(1, requires_grad=True).sin(), []
+    after_early = _internals.autograd_clock()
+    early.grad_fn.register_prehook(lambda _: seen.append(_internals.autograd_clock()))
+    early.cos().cos().backward()
+    assert seen == [after_early]
+
+
+def test_the_activation_memory_budget_is_read_live():
+    assert _internals.activation_memory_budget() == 1
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        assert _internals.activation_memory_budget() == 0.5
+
+
+@pytest.mark.parametrize(("text", "expected"), [(None, False), ("0", False), (" Off ", False), ("1", True)])
+def test_a_switch_is_read_live(text, expected, monkeypatch):
+    is_on = _internals.switch_reader("ATTNHUB_TEST_VARIABLE")
+    if text is not None:
+        monkeypatch.setenv("ATTNHUB_TEST_VARIABLE", text)
+    assert is_on() is expected
+
+
+def test_views_are_told_from_their_bases():
+    assert _internals.is_view(X[:1]) and not _internals.is_view(X) and not _internals.is_view(X[:1].detach())
+
+
+def test_autocast_and_forward_mode_are_ambient_effects():
+    assert not _internals.has_ambient_effects()
+    for context in torch.autocast("cpu"), forward_ad.dual_level():
+        with context:
+            assert _internals.has_ambient_effects()
+
+
+def test_the_profiler_is_noticed():
+    assert not _internals.is_profiling()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert _internals.is_profiling()
+
+
+def test_a_direct_apply_records_a_gradient():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(_internals.direct_apply(Double)(x), x) == (2,)
+
+
+def test_a_custom_op_gives_up_its_function():
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    op = torch.library.custom_op("attnhub_tests::double", double, mutates_args=())
+    assert _internals.inner_function(op) is _internals.inner_function(double) is double
+
+
+@pytest.mark.gpu
+def test_the_current_gpu_is_read_and_can_be_kept_waiting():
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    _internals.idle_gpu(4_000_000)
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 1
+    assert _internals.current_cuda_device() == torch.cuda.current_device()
+
+
+def test_function_modes_are_listed():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert _internals.function_modes() == [mode]
+    assert _internals.function_modes() == []
+
+
+def test_a_choice_of_sdpa_kernels_is_noticed():
+    def state():
+        return _internals.is_sdpa_pinned(), _internals.has_only_math_sdpa()
+
+    assert _internals.TORCH_SDPA is torch.nn.functional.scaled_dot_product_attention
+    assert state() == (False, False)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert state() == (True, True)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        assert state() == (True, False)
+
+
+def test_compiled_code_is_guarded_on_a_context_reader():
+    variable = contextvars.ContextVar("step")
+    reader = _internals.context_reader(variable)
+    function = torch.compile(lambda x: x + len(reader.value), backend="eager", fullgraph=True)
+    assert reader.value is reader
+    for text in "a", "abc", "a":
+        variable.set(text)
+        assert function(X).tolist() == [1 + len(text)] * 2

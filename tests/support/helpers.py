@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import attnhub
+
+ROOT = Path(__file__).parents[2]
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _available():
+    """The backends under test. ATTNHUB_TEST_BACKENDS names those that must be there, and tests only them."""
+    statuses = attnhub.capabilities(DEVICE).backends
+    named = [name for name in os.environ.get("ATTNHUB_TEST_BACKENDS", "").split(",") if name]
+    for name in named:
+        assert statuses[name].available, f"{name}: {statuses[name].reason}"
+    return named or [name for name, status in statuses.items() if status.available]
+
+
+BACKENDS = _available()
+
+
+def only(backend):
+    """The text for one backend, without those whose names extend it."""
+    return "fa2,-fa2-rocm" if backend == "fa2" else backend
+
+
+def backends_with(*features, call="dense", backward=False):
+    statuses = attnhub.capabilities(DEVICE).backends
+    supports = {name: statuses[name].backward if backward else statuses[name].forward for name in BACKENDS}
+    return [name for name, s in supports.items() if s and call in s.calls and set(features) <= set(s.features)]
+
+
+def qkv(batch=2, seq=24, heads=4, dim=32, *, keys=None, kv_heads=None, dtype=torch.float32, device="cpu", grad=False):
+    shapes = [(batch, seq, heads, dim), *[(batch, seq if keys is None else keys, kv_heads or heads, dim)] * 2]
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=grad) for shape in shapes]
+
+
+def meta_qkv(batch=2, seq=1024, heads=8, dim=64, dtype=torch.bfloat16, **keywords):
+    return qkv(batch, seq, heads, dim, dtype=dtype, device="meta", **keywords)
+
+
+def ints(*values, device="cpu"):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def run_python(*arguments, env=None, path=(), check=True, timeout=900):
+    """Run a fresh interpreter from the checkout, with Triton's interpreter off unless `env` turns it on."""
+    base = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    base["PYTHONPATH"] = os.pathsep.join([*map(str, path), str(ROOT), base.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=base | (env or {}), cwd=ROOT, capture_output=True, text=True,
+        timeout=timeout,
+    )  # fmt: skip
+    assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-3000:]
+    return done

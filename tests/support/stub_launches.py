@@ -1,0 +1,119 @@
+"""Triton's real launch path for NVIDIA, down to the call into C, which a mock receives. It needs no GPU."""
+
+import contextlib
+import importlib
+import inspect
+import pkgutil
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia import driver as nvidia
+
+from attnhub import backends
+from attnhub.backends.common import direct_launch, launch
+from tests.support.compile_ahead import StubDriver, launch_case, make_backend
+
+STREAM = 77
+
+
+@contextlib.contextmanager
+def launching():
+    """Yields the mock of the C launcher."""
+    driver = StubDriver("sm_90")
+    driver.launcher_cls, driver.get_current_stream = nvidia.CudaLauncher, lambda device: STREAM
+    driver.utils = utils = mock.Mock()
+    utils.load_binary.return_value = "module", "function", 0, 0, 1024
+    utils.get_device_properties.return_value = {"max_shared_mem": 2**20}
+    utils.build_signature_metadata = tuple
+    utils.fill_tma_descriptor = utils.fill_tma_descriptor_tiled = lambda *encoded: encoded
+    in_c = {"compile_module_from_src": lambda **_: utils, "library_dirs": list, "PyKernelArg": dict}
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.multiple(nvidia, create=True, ARG_CONSTEXPR=0, ARG_KERNEL=1, ARG_TUPLE=2, **in_c),
+        mock.patch.dict(launch._launchers, clear=True),
+        mock.patch.object(triton.JITFunction, "run", _on_a_fresh_copy()),
+    ):
+        yield utils.launch
+
+
+def _on_a_fresh_copy():
+    """A built kernel keeps its launcher, which must not outlive the mock."""
+    run, seen = triton.JITFunction.run, set()
+
+    def run_afresh(self, *arguments, **options):
+        if self.fn not in seen:
+            seen.add(self.fn)
+            self.device_caches.clear()
+        return run(self, *arguments, **options)
+
+    return run_afresh
+
+
+def _plain(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, launch.NullPointer):
+        return value.dtype
+    return [_plain(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+def first_and_second_launches(name, case):
+    """What C receives when Triton launches the case's kernels, and when we do. Also how often Triton did."""
+    hookless = mock.patch.multiple(triton.knobs.runtime, launch_enter_hook=None, launch_exit_hook=None)
+    with launching() as in_c, hookless, mock.patch.object(launch, "_build_and_launch", wraps=launch._build_and_launch):
+        found = []
+        for _ in range(2):
+            launch_case(make_backend(name, "sm_90"), case, case.grad)
+            found.append(([_plain(call.args) for call in in_c.call_args_list], launch._build_and_launch.call_count))
+            in_c.reset_mock()
+            launch._build_and_launch.reset_mock()
+    return found
+
+
+@triton.jit
+def idle_kernel(x, CONSTANT: tl.constexpr):
+    pass
+
+
+def hooks_seen_by_c():
+    """For a kernel's second launch without a profiler's hook, and its third with one."""
+    with launching() as in_c:
+        for _ in range(2):
+            launch.launch(idle_kernel, (1,), 5, 0)
+        hooks = triton.knobs.runtime.launch_enter_hook
+        hooks.add(print)
+        launch.launch(idle_kernel, (1,), 5, 0)
+        hooks.remove(print)
+        return [hooks in call.args for call in in_c.call_args_list[1:]]
+
+
+def builds_by_variant():
+    """For each of our variants, the builds that Triton chose for the arguments that have it."""
+    memory = torch.empty(256, dtype=torch.float16)
+    values = [
+        None, True, False, 0.0, 1.0, 0.3, 1e300, 0, 1, 2, 3, 4, 8, 16, 24, 32, 128, 256, -1, -16, 2**31 - 16, 2**31 - 1,
+        2**31, 2**31 + 1, 2**32 - 1, 2**32, -(2**31), -(2**31) - 1, 2**63, *(memory[at:] for at in (0, 1, 4, 8, 64)),
+        memory.float(), memory.view(torch.uint8), launch.NullPointer(torch.float16), tl.constexpr(4), tl.constexpr(8),
+    ]  # fmt: skip
+    found = {}
+    with launching():
+        for arguments in [(x, 0) for x in values] + [((x, 5), 0) for x in values] + [(5, 2), (5, 3)]:
+            compiled = idle_kernel.warmup(*arguments, grid=(1,))
+            found.setdefault(direct_launch.variant_of(idle_kernel.fn, arguments), set()).add(compiled.hash)
+    return list(found.values())
+
+
+def constant_flags_by_kernel():
+    modules = [
+        importlib.import_module(found.name)
+        for package in ("common", "guards", "triton", "hopper")
+        for found in pkgutil.iter_modules([f"{backends.__path__[0]}/{package}"], f"{backends.__name__}.{package}.")
+    ]
+    return {
+        f"{module.__name__}.{name}": [parameter.is_constexpr for parameter in kernel.params]
+        for module in modules
+        for name, kernel in inspect.getmembers(module)
+        if name.endswith("_kernel")
+    }
