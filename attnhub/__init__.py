@@ -12,7 +12,6 @@ if not (_Path(__file__).parent / "backends").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
 from attnhub.api.attention import attention, kvcache_attention, varlen_attention
-from attnhub.api.explain import benchmark, capabilities, explain
 from attnhub.api.merge import merge
 from attnhub.call.errors import (
     BackendFailureWarning,
@@ -22,13 +21,15 @@ from attnhub.call.errors import (
     UnsupportedError,
 )
 from attnhub.routing.backend_scope import use_backend
-from attnhub.routing.decision import Decision
 from attnhub.runtime.recording import record
 
 if _typing.TYPE_CHECKING:
+    from attnhub.api.explain import capabilities, explain
+    from attnhub.bench.report import benchmark
     from attnhub.integrations.diffusers import register_diffusers
     from attnhub.integrations.sdpa import patch_sdpa, scaled_dot_product_attention
     from attnhub.integrations.transformers import register_transformers
+    from attnhub.routing.decision import Decision
 
 __version__ = "0.1.0"
 
@@ -57,10 +58,14 @@ __all__ = [
 # Imported on first use, which keeps `import attnhub` quick.
 _LAZY_MODULES = ("distributed", "flash_attn", "plugin")
 _LAZY_NAMES = {
-    "patch_sdpa": "sdpa",
-    "scaled_dot_product_attention": "sdpa",
-    "register_diffusers": "diffusers",
-    "register_transformers": "transformers",
+    "Decision": "routing.decision",
+    "benchmark": "bench.report",
+    "capabilities": "api.explain",
+    "explain": "api.explain",
+    "patch_sdpa": "integrations.sdpa",
+    "register_diffusers": "integrations.diffusers",
+    "register_transformers": "integrations.transformers",
+    "scaled_dot_product_attention": "integrations.sdpa",
 }
 
 
@@ -69,5 +74,5 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module(f"attnhub.{name}")
     if name not in _LAZY_NAMES:
         raise AttributeError(f"module 'attnhub' has no attribute {name!r}")
-    found = globals()[name] = getattr(_importlib.import_module(f"attnhub.integrations.{_LAZY_NAMES[name]}"), name)
+    found = globals()[name] = getattr(_importlib.import_module(f"attnhub.{_LAZY_NAMES[name]}"), name)
     return found

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from attnhub.call.check_calls import cache_call, dense_call, packed_call
-from attnhub.runtime import ops as _ops
-from attnhub.runtime import repeats as _repeats
+from attnhub.call.check_calls import heads_last, key_bounds
+from attnhub.runtime.eager import attend
 
 
 def attention(
@@ -63,17 +61,13 @@ def attention(
         ValueError, TypeError: The call is malformed.
         UnsupportedError: None of the allowed backends can serve it.
     """
-    results = None
-    if not torch.compiler.is_compiling() and alibi_slopes is sinks is bias is mask is key_range is None:
-        scalars = causal, scale, window, dropout_p, softcap, finite_padding, deterministic, return_lse, layout
-        results = _repeats.attend_if_plain(q, k, v, backend, scalars)
-    if results is None:
-        tensors, options = dense_call(
-            q, k, v, causal, scale, window, dropout_p, softcap, alibi_slopes, sinks, bias, mask, key_range,
-            deterministic, return_lse, layout, backend, finite_padding,
-        )  # fmt: skip
-        results = _ops.attend(tensors, options)
-    out = results[0].transpose(1, 2) if layout == "bhsd" else results[0]
+    if layout != "bshd":
+        q, k, v = heads_last(layout, q, k, v)
+    start, end = (None, None) if key_range is None else key_bounds(key_range)
+    tensors = q, k, v, bias, sinks, alibi_slopes, mask, start, end, None, None, None
+    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding
+    results = attend("dense", tensors, scalars, (None, None, layout), backend)
+    out = results[0] if layout == "bshd" else results[0].transpose(1, 2)
     return (out, results[1]) if return_lse else out
 
 
@@ -113,12 +107,10 @@ def varlen_attention(
     Returns:
         The output (query tokens, H, Dv) or, with `return_lse`, the output and the LSE (H, query tokens).
     """
-    tensors, options = packed_call(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, scale, window, dropout_p, softcap,
-        alibi_slopes, sinks, deterministic, return_lse, backend, finite_padding,
-    )  # fmt: skip
-    out, lse = _ops.attend(tensors, options)
-    return (out, lse) if options.returns_lse else out
+    tensors = q, k, v, None, sinks, alibi_slopes, None, None, None, cu_seqlens_q, cu_seqlens_k, None
+    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding
+    results = attend("packed", tensors, scalars, (max_seqlen_q, max_seqlen_k, "bshd"), backend)
+    return tuple(results[:2]) if return_lse else results[0]
 
 
 def kvcache_attention(
@@ -169,10 +161,10 @@ def kvcache_attention(
     Returns:
         The output, laid out as q, or with `return_lse` the output and the LSE.
     """
-    tensors, options = cache_call(
-        q, k_cache, v_cache, cache_lengths, cache_starts, page_table, k_new, v_new, cu_seqlens_q, max_seqlen_q,
-        max_seqlen_k, finite_cache, rotary_cos, rotary_sin, rotary_interleaved, causal, scale, window, softcap,
-        alibi_slopes, sinks, return_lse, backend,
+    tensors = (
+        q, k_cache, v_cache, cache_lengths, cache_starts, page_table, k_new, v_new, cu_seqlens_q, rotary_cos,
+        rotary_sin, alibi_slopes, sinks,
     )  # fmt: skip
-    out, lse = _ops.attend_to_cache(tensors, options)
-    return (out, lse) if options.returns_lse else out
+    scalars = causal, window, return_lse, scale, softcap, finite_cache, rotary_interleaved
+    results = attend("cache", tensors, scalars, (max_seqlen_q, max_seqlen_k, "bshd"), backend)
+    return tuple(results[:2]) if return_lse else results[0]

@@ -1,34 +1,37 @@
-"""Asking what would run, and what could. The registry, and so pydantic, is imported on first use."""
+"""Asking what would run, and what could."""
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnhub.api import attention as _api
-from attnhub.call import check_calls as calls
-from attnhub.call.inputs import Options
-from attnhub.call.problem import Problem, describe, describe_cache
-from attnhub.routing import selector
+from attnhub.api.attention import attention, kvcache_attention, varlen_attention
+from attnhub.call.check_calls import check_keywords, describe
+from attnhub.call.inputs import CallKind, Options
+from attnhub.call.problem import Problem
+from attnhub.registry.report import Capabilities, report
+from attnhub.registry.targets import resolve
+from attnhub.routing import history
+from attnhub.routing.backend_scope import choice_in_force
 from attnhub.routing.decision import Decision
+from attnhub.routing.router import Router
 
-if TYPE_CHECKING:
-    from attnhub.bench.report import Benchmark
-    from attnhub.registry.report import Capabilities
+_FUNCTIONS: dict[CallKind, Callable[..., Any]] = {
+    "dense": attention,
+    "packed": varlen_attention,
+    "cache": kvcache_attention,
+}
 
 
-def capabilities(gpu: torch.device | str | int | None = None) -> "Capabilities":
+def capabilities(gpu: torch.device | str | int | None = None) -> Capabilities:
     """What each backend supports on a GPU. The result prints as a table, and is a pydantic model.
 
     Args:
         gpu: None for this machine's current device, a torch device, or a name such as "h100", "RTX 4090", "mi300x",
             "sm_89", "gfx1100" or "cpu". For a name, every backend that could run there counts as installed.
     """
-    from attnhub.registry.report import report
-    from attnhub.registry.targets import resolve
-
     return report(resolve(gpu))
 
 
@@ -42,27 +45,16 @@ def explain(
         gpu: As for `capabilities`. The default is the tensors' device, or the current device for meta tensors.
         keywords: Those of `attention`, `varlen_attention` or `kvcache_attention`.
     """
-    from attnhub.registry.targets import resolve
-
     problem, _, options = checked_call(q, k, v, keywords)
-    return selector.preview(problem, resolve(q.device if gpu is None and not q.is_meta else gpu), options.choice)
-
-
-def benchmark(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> "Benchmark":
-    """Time this very call on every eligible backend and on `auto`: forward, and forward plus backward.
-
-    The keywords are those of any of the three calls; `backend` narrows the field. The result prints as a table.
-    """
-    from attnhub.bench.report import benchmark_call
-
-    return benchmark_call(q, k, v, keywords)
+    target, choice = resolve(q.device if gpu is None and not q.is_meta else gpu), options["choice"]
+    may_plan = history.is_planned(problem, target, choice)
+    router = Router(problem, target, choice, history.failures(problem, target), may_plan)
+    return Decision(*router.route()[:3], problem, router)
 
 
 def function_for(keywords: dict[str, Any]) -> Callable[..., Any]:
     """Which of the three calls takes these keywords."""
-    if "cache_lengths" in keywords:
-        return _api.kvcache_attention
-    return _api.varlen_attention if "cu_seqlens_q" in keywords else _api.attention
+    return _FUNCTIONS[_kind_of(keywords)]
 
 
 def checked_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Problem, Any, Options]:
@@ -73,9 +65,9 @@ def checked_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> t
     except TypeError as error:
         raise TypeError(f"{function.__name__}() {error}") from None
     bound.apply_defaults()
-    if function is _api.kvcache_attention:
-        cache_tensors, options = calls.cache_call(**bound.arguments)
-        return describe_cache(cache_tensors, options), cache_tensors, options
-    check: Callable[..., Any] = calls.dense_call if function is _api.attention else calls.packed_call
-    tensors, options = check(**bound.arguments)
-    return describe(tensors, options), tensors, options
+    call = check_keywords(_kind_of(keywords), choice_in_force(keywords.get("backend")), **bound.arguments)
+    return describe(call), call.tensors, call.options
+
+
+def _kind_of(keywords: dict[str, Any]) -> CallKind:
+    return "cache" if "cache_lengths" in keywords else "packed" if "cu_seqlens_q" in keywords else "dense"

@@ -19,7 +19,7 @@ from attnhub.registry.targets import target_of
 from attnhub.registry.workloads import Call
 from attnhub.routing.choice import exactly
 from attnhub.routing.decision import Decision
-from attnhub.routing.planning import REPEATS
+from attnhub.routing.history import REPEATS
 from attnhub.runtime.recording import record
 
 Mode = Literal["forward", "training"]

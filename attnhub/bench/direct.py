@@ -13,9 +13,10 @@ from torch import Tensor
 
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.problem import Problem
+from attnhub.registry.targets import target_of
 from attnhub.registry.workloads import Call
-from attnhub.routing import selector
 from attnhub.routing.choice import exactly
+from attnhub.routing.router import Router
 
 # FlashAttention-3's module has two homes, and its adapter knows which one this build uses.
 MODULES = {"fa2": "flash_attn", "fa3": "attnhub.backends.adapters.fa3:interface", "fa4": "flash_attn.cute"}
@@ -27,7 +28,7 @@ def direct(name: str, problem: Problem, call: Call) -> Callable[[], Tensor]:
         raise UnsupportedError(f"{name} is the same call")
     if problem.softcap or problem.alibi or problem.dropout_p or problem.deterministic or problem.appends:
         raise UnsupportedError("it is timed only with causal masks, windows and sinks")
-    selector.select(problem, call.q.device, exactly(name))  # raises if it is missing, or would be wrong
+    Router(problem, target_of(call.q.device), exactly(name), {}).route()  # raises if it is missing, or would be wrong
     module, (q, k, v, given) = pkgutil.resolve_name(MODULES[name]), call
     keywords: dict[str, Any] = {"causal": problem.right == 0, "softmax_scale": problem.scale}
     if problem.left is not None or problem.right:

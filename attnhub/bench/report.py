@@ -31,7 +31,11 @@ class Benchmark(Data):
     __repr__ = __str__
 
 
-def benchmark_call(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> Benchmark:
+def benchmark(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Benchmark:
+    """Time this very call on every eligible backend and on `auto`: forward, and forward plus backward.
+
+    The keywords are those of any of the three calls; `backend` narrows the field. The result prints as a table.
+    """
     problem, tensors, _ = checked_call(q, k, v, keywords)
     if q.is_meta:
         raise ValueError("q is a meta tensor, but benchmark() runs the call: pass real tensors, or use explain()")

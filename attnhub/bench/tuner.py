@@ -9,15 +9,14 @@ from attnhub.api.explain import checked_call
 from attnhub.bench import timing
 from attnhub.bench.accuracy import Sample, sample_truth
 from attnhub.call.errors import UnsupportedError, summarize
-from attnhub.call.problem import Problem
+from attnhub.call.problem import Problem, largest_in_bucket
 from attnhub.plugin import Forward, Gradients
 from attnhub.registry.vocabulary import Pass
 from attnhub.registry.workloads import Call, Workload
-from attnhub.routing import selector
 from attnhub.routing.choice import exactly
-from attnhub.routing.conversion import likeness, problem_of
+from attnhub.routing.conversion import problem_of
 from attnhub.routing.stored import Point
-from attnhub.runtime import dispatch as _dispatch
+from attnhub.runtime.plan import Plan
 
 # Relative to the largest true value: far above rounding, and far below a wrong mask or scale.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-8, torch.float64: 2**-30}
@@ -41,7 +40,7 @@ class Measured(NamedTuple):
 
 def distinct(workloads: list[Workload]) -> list[Workload]:
     """One of each set that routing cannot tell apart. A recorded decoding loop has a new length at every step."""
-    return list({likeness(problem_of(workload)): workload for workload in workloads}.values())
+    return list({largest_in_bucket(problem_of(workload)): workload for workload in workloads}.values())
 
 
 def measure(workload: Workload, backends: list[str], device: torch.device) -> Measured:
@@ -112,23 +111,19 @@ class _Trial:
 
     def _serves(self, name: str, problem: Problem) -> bool:
         try:
-            selector.select(problem, self.d_out.device, exactly(name))
+            self._plan(name, problem)
         except UnsupportedError:
             return False
         return True
 
+    def _plan(self, name: str, problem: Problem) -> Plan:
+        return Plan(problem, self.d_out.device, self.options | {"choice": exactly(name)})
+
     def _passes(self, name: str, problem: Problem) -> tuple[Callable[[], Forward], Callable[[Forward], Gradients]]:
-        options, tensors, device = self.options._replace(choice=exactly(name)), self.tensors, self.d_out.device
-        decision = selector.select(problem, device, options.choice)
+        plan, tensors = self._plan(name, problem), self.tensors
         if problem.dropout_p:
-            tensors = tensors._replace(seed=torch.ones(2, dtype=torch.int32, device=device))
-
-        def forward() -> Forward:
-            if problem.call == "cache":
-                return _dispatch.cache(tensors, options)
-            return _dispatch.forward(problem, tensors, options)[0]
-
-        def backward(saved: Forward) -> Gradients:
-            return _dispatch.backward(decision, tensors, saved, self.d_out, None)
-
-        return forward, backward
+            tensors = tensors._replace(seed=torch.ones(2, dtype=torch.int32, device=plan.device))
+        return (
+            lambda: Forward(*plan.forward(problem, tensors)[:3]),
+            lambda saved: plan.backward(problem, tensors, saved, self.d_out, None),
+        )

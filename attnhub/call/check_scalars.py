@@ -49,7 +49,7 @@ def number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+    if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]  # int() would fix a symbolic length
     on_host = isinstance(value, torch.Tensor) and value.is_cpu and value.ndim == 0 and not value.is_floating_point()
     if isinstance(value, bool) or not (on_host or isinstance(value, numbers.Integral)):
@@ -64,19 +64,26 @@ def length_bound(name: str, value: Any) -> int:
     return bound
 
 
-def band(causal: Any, window: Any) -> tuple[int | None, int | None]:
+def optional_number(name: str, value: Any) -> float | None:
+    return None if value is None else number(name, value)
+
+
+def deterministic(name: str, value: Any) -> bool:
+    return torch.are_deterministic_algorithms_enabled() if value is None else flag(name, value)
+
+
+def window(name: str, value: Any) -> tuple[int | None, int | None]:
     """How far a query sees to the left and to the right. None is open."""
-    left = right = None
-    if window is not None:
-        if isinstance(window, numbers.Integral) and not isinstance(window, bool) and int(window) > 0:
-            raise TypeError(
-                f"window={window} is ambiguous. Pass (left, right): ({int(window) - 1}, 0) keeps {window} keys, the "
-                f"query's own included, and ({window}, 0) keeps {window} keys before it as well as its own"
-            )
-        if not isinstance(window, tuple | list) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right), or None for no window, but is {shown(window)}")
-        left, right = _window_side(window[0]), _window_side(window[1])
-    return left, 0 if flag("causal", causal) else right
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return _window_side(value[0]), _window_side(value[1])
+    if value is None:
+        return None, None
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0:
+        raise TypeError(
+            f"{name}={value} is ambiguous. Pass (left, right): ({int(value) - 1}, 0) keeps {value} keys, the "
+            f"query's own included, and ({value}, 0) keeps {value} keys before it as well as its own"
+        )
+    raise TypeError(f"{name} must be a pair (left, right), or None for no window, but is {shown(value)}")
 
 
 def _window_side(value: Any) -> int | None:
@@ -88,27 +95,21 @@ def _window_side(value: Any) -> int | None:
     return None if distance == -1 or distance >= 2**62 else distance  # an op takes only 64-bit integers
 
 
-def softcap(value: Any) -> float | None:
-    if value is None:
-        return None
-    cap = number("softcap", value)
-    if cap < 0:
-        raise ValueError(f"softcap must be positive, or None or 0 for no cap, but is {cap}")
-    return cap if cap > 0 else None
+def softcap(name: str, value: Any) -> float | None:
+    cap = optional_number(name, value)
+    if cap is not None and cap < 0:
+        raise ValueError(f"{name} must be positive, or None or 0 for no cap, but is {cap}")
+    return cap if cap is not None and cap > 0 else None
 
 
-def dropout_rate(value: Any) -> float:
-    rate = number("dropout_p", value)
+def dropout_rate(name: str, value: Any) -> float:
+    rate = number(name, value)
     if not 0 <= rate < 1:
-        raise ValueError(f"dropout_p must be at least 0 and below 1, but is {rate}")
+        raise ValueError(f"{name} must be at least 0 and below 1, but is {rate}")
     return rate
 
 
-def lse_request(value: Any) -> tuple[bool, bool]:
-    """Whether the LSE is returned, and whether it is differentiable."""
-    if isinstance(value, str):
-        if value != "detached":
-            raise ValueError(f'return_lse must be True, False or "detached", but is {value!r}')
-        return True, False
-    wanted = flag("return_lse", value)
-    return wanted, wanted
+def lse_request(name: str, value: Any) -> bool | str:
+    if isinstance(value, str) and value != "detached":
+        raise ValueError(f'{name} must be True, False or "detached", but is {value!r}')
+    return value if isinstance(value, str) else flag(name, value)

@@ -1,17 +1,31 @@
-"""Checks of single tensors, by shape, dtype and device alone. torch.compile traces them."""
+"""Checks of single tensors, by type, dtype, rank and device, and their conversions. torch.compile traces them."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnhub.call.check_scalars import shown
+from attnhub.call.inputs import CallKind
 
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 LEARNED_SLOPES = "alibi_slopes requires a gradient, but has none: detach it, or pass learned slopes as bias"
+LAYOUTS = {"bshd": ("batch", "seq", "heads", "dim"), "bhsd": ("batch", "heads", "seq", "dim")}
+PACKED = ("tokens", "heads", "dim")
+
+
+class Context(NamedTuple):
+    """What the checks and conversions of an argument need to know of the rest of its call."""
+
+    kind: CallKind
+    device: torch.device
+    axes: tuple[str, ...]  # of q
+    dtype: torch.dtype  # of q, after autocast
+    autocast: torch.dtype | None
+    batch: int = 0  # known once the shapes have been checked
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -46,66 +60,53 @@ def operand(name: str, value: Any, axes: tuple[str, ...], device: torch.device |
     return value
 
 
-def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == torch.float64 else x.to(dtype)
-
-
-def is_autocasting(device: torch.device) -> bool:
-    kind = device.type
-    return (kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
-
-
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else contextlib.nullcontext()
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def indices(name: str, value: Any, shape: tuple[int | None, ...], axes: str, device: torch.device) -> Tensor:
-    """An integer tensor as contiguous int32. None in `shape` admits any size."""
+def like_q(name: str, value: Any, context: Context) -> None:
+    operand(name, value, context.axes, context.device)
+
+
+def cache(name: str, value: Any, context: Context) -> None:
+    operand(name, value, ("batch or pages", "slots", "heads", "dim"), context.device)
+
+
+def rotary_table(name: str, value: Any, context: Context) -> None:
+    operand(name, value, ("positions", "rotary dim / 2"), context.device)
+
+
+def any_floats(name: str, value: Any, context: Context) -> None:
+    floats(name, value, context.device)
+
+
+def integers(name: str, value: Any, context: Context) -> None:
+    _integers(name, value, context.device)
+
+
+def _integers(name: str, value: Any, device: torch.device) -> None:
     if tensor(name, value, device).dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} must hold integers, but is {value.dtype}")
-    if value.ndim != len(shape) or any(n is not None and n != m for n, m in zip(shape, value.shape, strict=True)):
-        known = "" if shape[0] is None else f" with batch {shape[0]}"
-        raise ValueError(f"{name} must have shape {axes}{known}, but has {tuple(value.shape)}")
-    if value.dtype == torch.int64:
-        value = value.clamp(-1, 2**31 - 1)  # a plain cast would wrap
-    return (value if value.dtype == torch.int32 else value.int()).contiguous()
 
 
-def offsets(name: str, value: Any, device: torch.device) -> Tensor:
-    checked = indices(name, value, (None,), "(batch + 1,)", device)
-    if checked.shape[0] == 0:
-        raise ValueError(f"{name} must have batch + 1 entries, the first of them 0, but is empty")
-    return checked
+def lengths(name: str, value: Any, context: Context) -> None:
+    if isinstance(value, Tensor):  # an int is checked with the shapes
+        integers(name, value, context)
 
 
-def alibi_slopes(value: Any, batch: int, q: Tensor) -> Tensor:
-    heads = q.shape[-2]
-    if floats("alibi_slopes", value, q.device).shape != ((heads,) if value.ndim == 1 else (batch, heads)):
-        raise ValueError(f"alibi_slopes must have shape ({heads},) or ({batch}, {heads}), but has {tuple(value.shape)}")
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(LEARNED_SLOPES)
-    return value.to(statistics_dtype(q.dtype)).contiguous()
+def bias(name: str, value: Any, context: Context) -> None:
+    _refuse_causal_bias(name, value)
+    if tensor(name, value, context.device).dtype == torch.bool:
+        raise TypeError(f"{name} must be a float tensor, but is torch.bool: pass it as mask")
+    floats(name, value, context.device)
 
 
-def sinks(value: Any, q: Tensor) -> Tensor:
-    if floats("sinks", value, q.device).shape != (q.shape[-2],):
-        raise ValueError(f"sinks must have shape ({q.shape[-2]},), a logit per head, but has {tuple(value.shape)}")
-    return value.to(statistics_dtype(q.dtype)).contiguous()
-
-
-def bias(value: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
-    _refuse_causal_bias("bias", value)
-    if tensor("bias", value, device).dtype == torch.bool:
-        raise TypeError("bias must be a float tensor, but is torch.bool: pass it as mask")
-    return _per_score("bias", floats("bias", value, device), scores)
-
-
-def mask(value: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
-    _refuse_causal_bias("mask", value)
-    if tensor("mask", value, device).dtype != torch.bool:
+def mask(name: str, value: Any, context: Context) -> None:
+    _refuse_causal_bias(name, value)
+    if tensor(name, value, context.device).dtype != torch.bool:
         fix = "pass an additive mask as bias" if value.is_floating_point() else "pass mask.bool()"
-        raise TypeError(f"mask must be boolean (True keeps), but is {value.dtype}: {fix}")
-    return _per_score("mask", value, scores)
+        raise TypeError(f"{name} must be boolean (True keeps), but is {value.dtype}: {fix}")
 
 
 def _refuse_causal_bias(name: str, value: Any) -> None:
@@ -119,41 +120,45 @@ def _refuse_causal_bias(name: str, value: Any) -> None:
         raise TypeError(f"{name} is {maker}({value.seq_len_q}, {value.seq_len_kv}), which holds no values: {fix}")
 
 
-def _per_score(name: str, value: Tensor, scores: tuple[int, ...]) -> Tensor:
-    if value.ndim != 4:
-        if value.ndim == 3:
-            fix = f"{name}[:, None] for (B, Sq, Sk), or {name}[None] for (H, Sq, Sk)"
-        else:
-            fix = f"{name}[:, None, None, :] for padding (B, Sk), or {name}[None, None] for (Sq, Sk)"
-        raise ValueError(f"{name} must be 4-D, (B, H, Sq, Sk), but has shape {tuple(value.shape)}. Use {fix}")
-    for size, full in zip(value.shape, scores, strict=True):
-        if size != 1 and size != full:
-            raise ValueError(
-                f"each axis of {name} must be that of (B, H, Sq, Sk) = {scores} or 1, but its shape is "
-                f"{tuple(value.shape)}"
-            )
-    return value
+def index_shape(name: str, x: Tensor, batch: int, more: str | None = None) -> None:
+    """`more` names a second axis, of any size."""
+    shape = x.shape
+    if len(shape) != (2 if more else 1) or shape[0] != batch:
+        axes = f"(batch, {more})" if more else "(batch,)"
+        raise ValueError(f"{name} must have shape {axes} with batch {batch}, but has {tuple(x.shape)}")
 
 
-def matching_heads(q: Tensor, k: Tensor, v: Tensor, k_name: str, v_name: str, head_axis: int = -2) -> None:
-    """q, k and v agree in dtype, head dim and head counts."""
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"q, {k_name} and {v_name} must share a dtype, but are {q.dtype}, {k.dtype} and {v.dtype}")
-    if k_shape[:-1] != v_shape[:-1]:
-        raise ValueError(
-            f"{k_name} and {v_name} must agree in all but the head dim, but are {tuple(k_shape)} and {tuple(v_shape)}"
-        )
-    if q_shape[-1] != k_shape[-1]:
-        raise ValueError(f"q and {k_name} must share a head dim, but have {q_shape[-1]} and {k_shape[-1]}")
-    if not divides(k_shape[head_axis], q_shape[head_axis]):
-        seq_axis = 2 if head_axis == 1 else 1
-        swapped = q.ndim == 4 and divides(k_shape[seq_axis], q_shape[seq_axis])
-        raise ValueError(
-            f"the {k_shape[head_axis]} heads of {k_name} must divide the {q_shape[head_axis]} heads of q."
-            + (" Are the heads and seq axes swapped? See the layout argument of attention()." if swapped else "")
-        )
+def indices(name: str, value: Any, batch: int | None, device: torch.device, more: str | None = None) -> Tensor:
+    _integers(name, value, device)
+    if batch is not None:
+        index_shape(name, value, batch, more)
+    return as_indices(value)
 
 
 def divides(part: int, whole: int) -> bool:
     return whole % part == 0 if part else whole == 0
+
+
+# Each conversion returns its very argument if there is nothing to do, which is how a plan learns to skip it.
+
+
+def as_operand(x: Tensor, context: Context) -> Tensor:
+    if context.autocast is None or (x.dtype == torch.float64 and context.kind != "cache"):
+        return x
+    return x.to(dtype=context.autocast)
+
+
+def as_statistics(x: Tensor, context: Context) -> Tensor:
+    return x.to(dtype=statistics_dtype(context.dtype)).contiguous()
+
+
+def as_indices(x: Tensor, context: Context | None = None) -> Tensor:
+    if x.dtype == torch.int64:
+        x = x.clamp(-1, 2**31 - 1)  # a plain cast would wrap
+    return x.int().contiguous()
+
+
+def as_lengths(x: Any, context: Context) -> Tensor:
+    if isinstance(x, Tensor):
+        return as_indices(x)
+    return torch.full((context.batch,), max(x, -1), dtype=torch.int32, device=context.device)

@@ -1,137 +1,92 @@
 """Checks that read offsets, lengths and page numbers on the host, and raise.
 
 They run on every device but a CUDA or ROCm GPU, and there with ATTNHUB_CHECK=1. Otherwise backends/guards checks the
-same on the GPU, so the functions here that return tensors never wait for it.
+same on the GPU. They work on lists, which for a short call is many times quicker than torch's operators.
 """
 
-from itertools import pairwise
+from operator import sub
 
 import torch
 from torch import Tensor
 
-from attnhub.call.check_calls import overflow_message
-from attnhub.call.inputs import CacheTensors, Options, Tensors
-from attnhub.call.problem import cache_capacity
+from attnhub.call.inputs import CacheTensors, Tensors
+from attnhub.call.problem import Problem
+from attnhub.call.sizes import cache_capacity, check_length
 from attnhub.call.torch_internals import switch_reader
 
-_is_checking = switch_reader("ATTNHUB_CHECK")
+is_checking_on = switch_reader("ATTNHUB_CHECK")
 
 
 def checking_requested(device: torch.device) -> bool:
     """Whether ATTNHUB_CHECK is on. A CUDA graph cannot wait for the GPU, so its capture is never checked."""
-    return _is_checking() and (device.type != "cuda" or not torch.cuda.is_current_stream_capturing())
+    return is_checking_on() and (device.type != "cuda" or not torch.cuda.is_current_stream_capturing())
 
 
-def check_packed(tensors: Tensors, options: Options) -> None:
-    if tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None:
-        _check_offsets("q", tensors.cu_seqlens_q, len(tensors.q), options.max_seqlen_q)
-        _check_offsets("k", tensors.cu_seqlens_k, len(tensors.k), options.max_seqlen_k)
+def check_packed(problem: Problem, tensors: Tensors) -> None:
+    offsets_q, offsets_k = tensors.cu_seqlens_q, tensors.cu_seqlens_k
+    assert offsets_q is not None and offsets_k is not None
+    _sequence_lengths("q", offsets_q, problem.tokens_q, problem.seq_q)
+    if not (problem.equal_lengths and problem.tokens_k >= problem.tokens_q and problem.seq_k >= problem.seq_q):
+        _sequence_lengths("k", offsets_k, problem.tokens_k, problem.seq_k)
 
 
-def check_cache(tensors: CacheTensors, options: Options) -> None:
-    if tensors.cu_seqlens_q is not None:
-        _check_offsets("q", tensors.cu_seqlens_q, len(tensors.q), options.max_seqlen_q)
-    capacity = cache_capacity(tensors)
-    for length, count in zip(tensors.cache_lengths.tolist(), new_counts(tensors).tolist(), strict=True):
-        if length >= 0 and length + count > capacity:
-            raise ValueError(overflow_message(length, count, capacity))
-        if length >= 0 and options.max_seqlen_k is not None and length + count > options.max_seqlen_k:
-            raise ValueError(f"max_seqlen_k is {options.max_seqlen_k}, but a sequence has {length + count} keys")
-    if (table := tensors.page_table) is None:
+def check_cache(problem: Problem, tensors: CacheTensors) -> None:
+    held, queries, new = _counts(problem, tensors)
+    for length, count in zip(held, new):  # noqa: B905, since a keyword is slower
+        if length + count > problem.seq_k:
+            check_length(length, count, cache_capacity(tensors), problem.seq_k)
+    if tensors.page_table is None or not problem.page_size:
         return
-    if found := bad_pages(tensors, options.left).nonzero()[:1].tolist():
-        sequence, entry = found[0]
-        raise ValueError(
-            f"page_table[{sequence}, {entry}] is {int(table[sequence, entry])}, but must be from 0 to "
-            f"{len(tensors.k_cache) - 1}"
-        )
-    if found := shared_slots(tensors).nonzero()[:8, 0].tolist():
-        raise ValueError(
-            f"page_table gives two new tokens the same slot (see its rows {found}). Give each sequence a page of its "
-            "own to append to, and mark an idle one with a negative length"
-        )
+    size, left, pages, table = problem.page_size, problem.left, tensors.k_cache.shape[0], tensors.page_table.tolist()
+    starts = [0] * len(held) if tensors.cache_starts is None else tensors.cache_starts.tolist()
+    writers: dict[tuple[int, int], int] = {}
+    for sequence, row in enumerate(table):
+        length, keys, first = held[sequence], held[sequence] + new[sequence], starts[sequence]
+        if left is not None:
+            first = max(first, keys - queries[sequence] - left)
+        first = 0 if first < 0 else first if first < length else length
+        if length < 0 or first == keys:
+            continue
+        for entry in range(first // size, (keys - 1) // size + 1):
+            if not 0 <= row[entry] < pages:
+                raise ValueError(f"page_table[{sequence}, {entry}] is {row[entry]}, but must be from 0 to {pages - 1}")
+        while length < keys:
+            slot = row[length // size], length % size
+            if slot in writers:
+                raise ValueError(
+                    f"page_table gives two new tokens the same slot, in its rows {writers[slot]} and {sequence}. Give "
+                    "each sequence a page of its own to append to, and mark an idle one with a negative length"
+                )
+            writers[slot], length = sequence, length + 1
 
 
-def _check_offsets(side: str, cu_seqlens: Tensor, tokens: int, bound: int | None) -> None:
-    name, offsets = f"cu_seqlens_{side}", cu_seqlens.tolist()
-    if offsets[0] < 0:
-        raise ValueError(f"{name} must start at 0 or above, but starts at {offsets[0]}")
-    lengths = [end - start for start, end in pairwise(offsets)]
-    for at, length in enumerate(lengths):
-        if length < 0:
-            raise ValueError(f"{name} must never fall, but goes from {offsets[at]} to {offsets[at + 1]}")
-    if offsets[-1] > tokens:
-        raise ValueError(f"{name} ends at {offsets[-1]}, but {side} has only {tokens} tokens")
-    if bound is not None and max(lengths, default=0) > bound:
-        raise ValueError(f"max_seqlen_{side} is {bound}, but {name} has a sequence of {max(lengths)}")
+def appended_slots(problem: Problem, tensors: CacheTensors) -> tuple[list[int], list[int]]:
+    """The page and the slot of each token that a valid call appends."""
+    size, table = tensors.k_cache.shape[1], None if tensors.page_table is None else tensors.page_table.tolist()
+    held, _, new = _counts(problem, tensors)
+    tokens = [(row, length + at) for row, length in enumerate(held) if length >= 0 for at in range(new[row])]
+    return [table[row][at // size] if table else row for row, at in tokens], [at % size for _, at in tokens]
 
 
-def locate_tokens(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each packed token: its sequence, its index there, and whether it lies within the offsets.
-
-    A token outside them is given the nearest sequence.
-    """
-    at = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
-    sequence = torch.searchsorted(offsets[1:-1], at, right=True)
-    return sequence, at - offsets[sequence], (at >= offsets[0]) & (at < offsets[-1])
-
-
-def new_counts(tensors: CacheTensors) -> Tensor:
-    """How many tokens each sequence appends, unless it is idle. In int64, so that adding a length cannot wrap."""
-    if tensors.k_new is not None and tensors.cu_seqlens_q is not None:
-        return tensors.cu_seqlens_q.diff().long()
-    return torch.full_like(
-        tensors.cache_lengths, 0 if tensors.k_new is None else tensors.k_new.shape[1], dtype=torch.int64
-    )
-
-
-def first_seen_keys(tensors: CacheTensors, keys: Tensor, left: int | None) -> Tensor:
-    """The first of each sequence's `keys` that one of its queries sees."""
-    first = torch.zeros_like(keys) if tensors.cache_starts is None else tensors.cache_starts.clamp(min=0)
-    if left is not None:
-        queries = tensors.q.shape[1] if tensors.cu_seqlens_q is None else tensors.cu_seqlens_q.diff()
-        first = torch.maximum(first, keys - queries - left)
-    return torch.minimum(first, keys)
-
-
-def bad_pages(tensors: CacheTensors, left: int | None) -> Tensor:
-    """The entries of the page table that the call reads or writes through, and that are no page of the cache."""
-    table, held, (pages, page_size) = tensors.page_table, tensors.cache_lengths, tensors.k_cache.shape[:2]
-    assert table is not None
-    keys = torch.where(held < 0, 0, held + new_counts(tensors))
-    first = torch.minimum(first_seen_keys(tensors, keys, left), held.clamp(min=0))[:, None]
-    page_starts = torch.arange(table.shape[1], device=table.device) * page_size
-    is_used = torch.maximum(page_starts, first) < torch.minimum(page_starts + page_size, keys[:, None])
-    return is_used & ((table < 0) | (table >= pages))
-
-
-def new_slots(tensors: CacheTensors) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each token of `k_new`: its sequence, its page, its slot there, and whether it is written.
-
-    The lengths must fit a cache that is not empty. The page of a token that is not written may be any number.
-    """
-    assert tensors.k_new is not None
-    held, page_size = tensors.cache_lengths, tensors.k_cache.shape[1]
+def _counts(problem: Problem, tensors: CacheTensors) -> tuple[list[int], list[int], list[int]]:
+    """For each sequence: the tokens that it holds, its queries and its new tokens."""
+    held, k_new = tensors.cache_lengths.tolist(), tensors.k_new
     if tensors.cu_seqlens_q is None:
-        batch, count = tensors.k_new.shape[:2]
-        at = torch.arange(batch * count, device=held.device)
-        sequence, index, is_real = at // max(count, 1), at % max(count, 1), at >= 0
-    else:
-        sequence, index, is_real = locate_tokens(tensors.cu_seqlens_q, len(tensors.k_new))
-    is_written = is_real & (held[sequence] >= 0)
-    position = torch.where(is_written, held[sequence] + index, 0).long()
-    if tensors.page_table is None:
-        return sequence, sequence, position, is_written
-    return sequence, tensors.page_table[sequence, position // page_size].long(), position % page_size, is_written
+        return held, [problem.seq_q] * len(held), [0 if k_new is None else k_new.shape[1]] * len(held)
+    queries = _sequence_lengths("q", tensors.cu_seqlens_q, problem.tokens_q, problem.seq_q)
+    return held, queries, [0] * len(held) if k_new is None else queries
 
 
-def shared_slots(tensors: CacheTensors) -> Tensor:
-    """The sequences that would append a token to the same slot as another token."""
-    sharing = torch.zeros_like(tensors.cache_lengths)
-    if tensors.k_new is not None and len(sharing) and cache_capacity(tensors):
-        sequence, page, slot, is_written = new_slots(tensors)
-        slots = torch.where(is_written, page * tensors.k_cache.shape[1] + slot, -1)
-        ordered = slots.sort().values
-        writers = torch.searchsorted(ordered, slots, right=True) - torch.searchsorted(ordered, slots)
-        sharing.index_add_(0, sequence, (is_written & (writers > 1)).int())
-    return sharing > 0
+def _sequence_lengths(side: str, cu_seqlens: Tensor, tokens: int, bound: int) -> list[int]:
+    offsets = cu_seqlens.tolist()
+    lengths = list(map(sub, offsets[1:], offsets))
+    if offsets[0] < 0:
+        raise ValueError(f"cu_seqlens_{side} must start at 0 or above, but starts at {offsets[0]}")
+    if lengths and min(lengths) < 0:
+        at = lengths.index(min(lengths))
+        raise ValueError(f"cu_seqlens_{side} must never fall, but goes from {offsets[at]} to {offsets[at + 1]}")
+    if offsets[-1] > tokens:
+        raise ValueError(f"cu_seqlens_{side} ends at {offsets[-1]}, but {side} has only {tokens} tokens")
+    if lengths and max(lengths) > bound:
+        raise ValueError(f"max_seqlen_{side} is {bound}, but cu_seqlens_{side} has a sequence of {max(lengths)}")
+    return lengths

@@ -1,8 +1,11 @@
-"""A checked call, split into tensors and options. Their fields, in order, are the arguments of the torch ops."""
+"""The tensors and options of a checked call."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
+
+CallKind = Literal["dense", "packed", "cache"]
+Options = dict[str, Any]  # the checked scalars, under the names that the torch ops give them
 
 
 class Tensors(NamedTuple):
@@ -44,22 +47,7 @@ class CacheTensors(NamedTuple):
     sinks: Tensor | None = None
 
 
-class Options(NamedTuple):
-    """What a call says besides its tensors."""
-
-    choice: str  # the backend text in force
-    scale: float | None
-    left: int | None  # the band: keys from p - left to p + right, None for open
-    right: int | None
-    softcap: float | None
-    returns_lse: bool
-    max_seqlen_q: int | None = None
-    max_seqlen_k: int | None = None
-    dropout_p: float = 0.0
-    deterministic: bool = False
-    grad: bool = False
-    bias_grad: bool = False
-    sinks_grad: bool = False
-    lse_grad: bool = False
-    finite_cache: bool = False  # or `finite_padding`. Exported programs know it by this name
-    rotary_interleaved: bool = False
+class CheckedCall(NamedTuple):
+    kind: CallKind
+    tensors: Any  # Tensors or CacheTensors
+    options: Options

@@ -9,10 +9,15 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
+is_profiling = torch.autograd._profiler_enabled
+is_view = Tensor._is_view
+# torch.cuda.current_device() without its check that CUDA has started, which a CUDA tensor proves.
+current_cuda_device: Any = getattr(_C, "_cuda_getDevice", None)
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # the public name may have been reassigned
 
 
@@ -42,35 +47,30 @@ def context_reader(variable: ContextVar[Any]) -> Any:
     return type("ContextReader", (), {"value": property(variable.get)})()
 
 
-def is_plain_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether a call may skip the dispatcher: nothing traces or intercepts operators, and memory holds the values.
+def is_intercepted() -> bool:
+    """Whether a tracer, a transform, a dispatch mode or forward-mode differentiation needs to see the torch ops."""
+    return (
+        is_compiling()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack() > 0
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    )
 
-    That of a lazily negated view, such as `z.conj().imag`, does not. The dispatcher resolves it.
+
+def are_ordinary(tensors: Iterable[Any]) -> bool:
+    """Whether a kernel can read these tensors' values from their memory.
+
+    A subclass or a lazily negated view, such as `z.conj().imag`, needs the dispatcher for that.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
-        return False
-    for x in tensors:  # noqa: SIM110, since a generator is slower
-        if x is not None and (type(x) not in _ORDINARY_TYPES or x.is_neg()):
+    for x in tensors:
+        if isinstance(x, Tensor) and (type(x) not in _ORDINARY_TYPES or x.is_neg() or x.is_meta):
             return False
     return True
 
 
-def current_cuda_device() -> int:
-    """torch.cuda.current_device() without its check that CUDA has started, which a CUDA tensor proves."""
-    return torch._C._cuda_getDevice()
-
-
 def idle_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
-
-
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -83,13 +83,17 @@ def inner_function(function: Any) -> Callable[..., Any]:
     return getattr(function, "_init_fn", function)
 
 
-def is_view(x: Tensor) -> bool:
-    return x._is_view()
+def ambient_modes(x: Tensor) -> tuple[bool, bool, torch.dtype | None]:
+    """Grad mode, torch's deterministic setting, and autocast on x's device."""
+    may_autocast = _C._is_any_autocast_enabled() or not (x.is_cpu or x.is_cuda)  # that function overlooks MPS
+    return _C.is_grad_enabled(), _C._get_deterministic_algorithms(), autocast_dtype(x) if may_autocast else None
 
 
-def has_ambient_effects() -> bool:
-    """Whether autocast or forward-mode differentiation is on."""
-    return forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled()
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast casts to on x's device, or None if it is off there."""
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    is_on = (kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def is_transformed() -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from attnhub.call.problem import CallKind
+from attnhub.call.inputs import CallKind
 from attnhub.conformance.oracle import visibility
 
 

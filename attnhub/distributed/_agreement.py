@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from attnhub.call.arguments import SCALARS
 from attnhub.call.check_values import checking_requested
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.inputs import Options, Tensors
@@ -47,14 +48,13 @@ def terms_of(tensors: Tensors, options: Options) -> dict[str, Any]:
         **{f"the shape of {name}": tuple(x.shape) for name, x in zip("qkv", tensors[:3], strict=True)},
         "the dtype": tensors.q.dtype,
         "the device type": tensors.q.device.type,
-        "causal and window": (options.left, options.right),
-        "scale": options.scale,
-        "softcap": options.softcap,
+        "causal and window": (options["left"], options["right"]),
+        **{row.name: options[row.name] for row in SCALARS if row.name in options and row.name != "deterministic"},
         "the use of sinks": tensors.sinks is not None,
         "the shape of alibi_slopes": None if tensors.alibi_slopes is None else tuple(tensors.alibi_slopes.shape),
         "the use of key_range": (tensors.key_start is not None, tensors.key_end is not None),
-        "which of q, k and v need gradients": [options.grad and x.requires_grad for x in tensors[:3]],
-        "whether sinks needs a gradient": options.sinks_grad,
+        "which of q, k and v need gradients": [options["grad"] and x.requires_grad for x in tensors[:3]],
+        "whether sinks needs a gradient": options["sinks_grad"],
     }
 
 

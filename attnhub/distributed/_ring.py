@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub.call.check_calls import dense_call
+from attnhub.call.check_calls import check_keywords
 from attnhub.call.check_tensors import statistics_dtype
-from attnhub.call.inputs import Options, Tensors
-from attnhub.call.problem import describe
+from attnhub.call.inputs import CheckedCall, Options, Tensors
+from attnhub.call.problem import Problem
 from attnhub.distributed._agreement import agreement, compare_values, terms_of
 from attnhub.distributed._blocks import Block, Geometry
 from attnhub.distributed._ranks import Group, Handover, Ranks, ranks_of
 from attnhub.distributed._sharding import Order, check_shard
 from attnhub.plugin import Forward
-from attnhub.routing import selector
-from attnhub.runtime import dispatch as _dispatch
+from attnhub.routing.backend_scope import choice_in_force
+from attnhub.runtime.plan import Plan
+from attnhub.runtime.plan_cache import plan_for_checked
 
 
 @torch.compiler.disable
@@ -56,9 +57,9 @@ def ring_attention(
     """
     ranks = ranks_of(group)
     with agreement("ring_attention", ranks, q) as terms:
-        tensors, options = dense_call(
-            q, k, v, causal, scale, window, 0.0, softcap, None, sinks, None, None, key_range, deterministic,
-            "detached", "bshd", backend,
+        _, tensors, options = check_keywords(
+            "dense", choice_in_force(backend), q=q, k=k, v=v, causal=causal, scale=scale, window=window,
+            softcap=softcap, sinks=sinks, key_range=key_range, deterministic=deterministic, return_lse="detached",
         )  # fmt: skip
         terms |= terms_of(tensors, options) | {"order": order}
         check_shard("q", q.shape[1], order)
@@ -70,7 +71,8 @@ def ring_attention(
 
 class _Call(NamedTuple):
     block: Block
-    options: Options
+    plan: Plan
+    problem: Problem
 
 
 def _plan(tensors: Tensors, options: Options, order: Order, ranks: Ranks) -> list[list[_Call]]:
@@ -78,18 +80,15 @@ def _plan(tensors: Tensors, options: Options, order: Order, ranks: Ranks) -> lis
     q, k, v = (x.detach() for x in tensors[:3])
     bounds = tensors.key_start, tensors.key_end
     hides_keys = any(bound is not None for bound in bounds)
-    geometry = Geometry(order, ranks.size, q.shape[1], k.shape[1], options.left, options.right, hides_keys)
-    steps = [
-        [
-            _Call(block, options._replace(left=block.left, right=block.right, sinks_grad=False))
-            for block in geometry.blocks(ranks.rank, (ranks.rank - step) % ranks.size)
-        ]
-        for step in range(ranks.size)
-    ]
-    for block, own_options in (call for calls in steps for call in calls):
+    geometry = Geometry(order, ranks.size, q.shape[1], k.shape[1], options["left"], options["right"], hides_keys)
+
+    def call_of(block: Block) -> _Call:
+        own = options | {"left": block.left, "right": block.right, "sinks_grad": False, "partial_keys": True}
         operands = _operands(block._replace(first_key=0), q, k, v, bounds)
-        selector.select(describe(operands, own_options), q.device, options.choice)
-    return steps
+        return _Call(block, *plan_for_checked(CheckedCall("dense", operands, own)))
+
+    sources = [(ranks.rank - step) % ranks.size for step in range(ranks.size)]
+    return [[call_of(block) for block in geometry.blocks(ranks.rank, source)] for source in sources]
 
 
 def _operands(block: Block, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[Tensor | None]) -> Tensors:
@@ -120,12 +119,10 @@ class _Ring(torch.autograd.Function):
             lse.copy_(sinks[:, None])
         ctx.ranks, ctx.steps = ranks, [[] for _ in steps]
         for calls, served, (keys, values) in zip(steps, ctx.steps, _visiting(k, v, ranks), strict=True):
-            for block, options in calls:
-                operands = _operands(block, q, keys, values, bounds)
-                problem = describe(operands, options)._replace(partial_keys=True)
-                part, decision = _dispatch.forward(problem, operands, options)
-                _merge_into(out[:, block.queries], lse[..., block.queries], part)
-                served.append((block, decision))
+            for block, plan, problem in calls:
+                part, part_lse, _, plan = plan.forward(problem, _operands(block, q, keys, values, bounds))
+                _merge_into(out[:, block.queries], lse[..., block.queries], Forward(part, part_lse))
+                served.append(_Call(block, plan, problem))
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, lse, sinks, *bounds)
         return out
@@ -140,11 +137,11 @@ class _Ring(torch.autograd.Function):
         handover = None
         for served, (keys, values) in zip(ctx.steps, _visiting(k, v, ctx.ranks), strict=True):
             shares = []
-            for block, decision in served:
+            for block, plan, problem in served:
                 rows = block.queries
                 saved = Forward(out[:, rows].contiguous(), lse[..., rows].contiguous())
                 operands = _operands(block, q, keys, values, bounds)
-                gradients = _dispatch.backward(decision, operands, saved, d_out[:, rows], None)
+                gradients = plan.backward(problem, operands, saved, d_out[:, rows], None)
                 dq[:, rows].add_(gradients.q)
                 shares.append((block.keys, gradients.k, gradients.v))
             # A shard's gradients follow it one step behind, so they too travel during the work above.

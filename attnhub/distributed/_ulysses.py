@@ -6,14 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnhub.call.check_calls import dense_call
-from attnhub.call.inputs import Tensors
-from attnhub.call.problem import describe
+from attnhub.api.attention import attention
+from attnhub.call.check_calls import check_keywords, describe
+from attnhub.call.inputs import CheckedCall, Tensors
 from attnhub.distributed._agreement import agreement, compare_values, terms_of
 from attnhub.distributed._ranks import Group, Ranks, all_to_all, ranks_of
 from attnhub.distributed._sharding import Order, check_shard, join, split
-from attnhub.routing import selector
-from attnhub.runtime import ops as _ops
+from attnhub.registry.targets import target_of
+from attnhub.routing.backend_scope import choice_in_force
+from attnhub.routing.router import Router
 
 
 @torch.compiler.disable
@@ -40,9 +41,10 @@ def ulysses_attention(
     """
     ranks = ranks_of(group)
     with agreement("ulysses_attention", ranks, q) as terms:
-        tensors, options = dense_call(
-            q, k, v, causal, scale, window, 0.0, softcap, alibi_slopes, sinks, None, None, key_range,
-            deterministic, False, "bshd", backend,
+        _, tensors, options = check_keywords(
+            "dense", choice_in_force(backend), q=q, k=k, v=v, causal=causal, scale=scale, window=window,
+            softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, key_range=key_range,
+            deterministic=deterministic,
         )  # fmt: skip
         terms |= terms_of(tensors, options) | {"order": order}
         check_shard("q", q.shape[1], order)
@@ -53,10 +55,14 @@ def ulysses_attention(
         )
         # A rank that no backend serves must say so now, while the others still listen.
         q, k, v = map(_shaped_as_joined, outgoing)
-        selector.select(describe(own._replace(q=q, k=k, v=v), options), tensors.q.device, options.choice)
+        problem = describe(CheckedCall("dense", own._replace(q=q, k=k, v=v), options))
+        Router(problem, target_of(tensors.q.device), options["choice"], {}).route()
     outgoing[0] = compare_values(outgoing[0], tensors, ranks)
     q, k, v = (join(shards, order, 1) for shards in all_to_all(ranks, *outgoing))
-    out, _ = _ops.attend(own._replace(q=q, k=k, v=v), options)
+    out = attention(
+        q, k, v, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=own.alibi_slopes,
+        sinks=own.sinks, key_range=(own.key_start, own.key_end), deterministic=deterministic, backend=backend,
+    )  # fmt: skip
     (head_groups,) = all_to_all(ranks, split(out, ranks.size, order, 1))
     return head_groups.movedim(0, 2).flatten(2, 3).contiguous()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnhub.api.attention import kvcache_attention
 from attnhub.call import check_tensors as check
-from attnhub.call.check_calls import cache_call
+from attnhub.call.check_calls import check_keywords
 from attnhub.call.inputs import CacheTensors, Options
 
 
@@ -21,10 +21,10 @@ def locate_sequences(
     if block_table is not None:
         if cache_batch_idx is not None:
             raise ValueError("cache_batch_idx cannot be combined with block_table: pass block_table[cache_batch_idx]")
-        table = check.indices("block_table", block_table, (batch, None), "(batch, pages per sequence)", q.device)
+        table = check.indices("block_table", block_table, batch, q.device, "pages per sequence")
         return k_cache, v_cache, table
     if cache_batch_idx is not None:  # a row is one large page
-        rows = check.indices("cache_batch_idx", cache_batch_idx, (batch,), "(batch,)", q.device)
+        rows = check.indices("cache_batch_idx", cache_batch_idx, batch, q.device)
         return k_cache, v_cache, rows[:, None]
     return (k_cache[:batch], v_cache[:batch], None) if k_cache.shape[0] > batch else (k_cache, v_cache, None)
 
@@ -62,8 +62,8 @@ def _attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, keywords: dict[str, Any
     if keywords.get("rotary_cos") is not None and isinstance(k_new, Tensor):
         one_query_a_key = k_new.shape[1:2] == q.shape[1:2]
         if not (one_query_a_key and (q.shape[1] == 1 or keywords["causal"])):
-            unused = dict.fromkeys(("cu_seqlens_q", "max_seqlen_q", "max_seqlen_k", "sinks", "backend"))
-            q, k_new = _turn_as_flash_attn(*cache_call(q, k_cache, v_cache, finite_cache=False, **unused, **keywords))
+            call = check_keywords("cache", "", q=q, k_cache=k_cache, v_cache=v_cache, **keywords)
+            q, k_new = _turn_as_flash_attn(call.tensors, call.options)
             keywords = keywords | {"k_new": k_new, "rotary_cos": None, "rotary_sin": None}
     return kvcache_attention(q, k_cache, v_cache, **keywords)
 
@@ -78,10 +78,10 @@ def _turn_as_flash_attn(tensors: CacheTensors, options: Options) -> tuple[Tensor
     def turn(x: Tensor, step: int) -> Tensor:
         positions = tensors.cache_lengths[:, None].long() + step * torch.arange(x.shape[1], device=x.device)
         rows = positions.clamp(0, cos.shape[0] - 1)[..., None]
-        turned = _rotate(x, cos[rows], sin[rows], options.rotary_interleaved)
+        turned = _rotate(x, cos[rows], sin[rows], options["rotary_interleaved"])
         return turned.masked_fill((positions >= cos.shape[0])[..., None, None], torch.nan)
 
-    is_banded = any(side is not None and side < slots for side in (options.left, options.right))
+    is_banded = any(side is not None and side < slots for side in (options["left"], options["right"]))
     return turn(q, int(is_banded)), turn(k_new, 1)
 
 

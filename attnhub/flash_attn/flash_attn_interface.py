@@ -10,6 +10,7 @@ from torch import Tensor
 from attnhub.api.attention import attention, varlen_attention
 from attnhub.call import check_tensors as check
 from attnhub.call.errors import UnsupportedError
+from attnhub.call.torch_internals import autocast_dtype
 from attnhub.flash_attn import _arguments, _cache
 from attnhub.integrations.errors import raising_runtime_errors
 
@@ -78,7 +79,7 @@ def flash_attn_varlen_func(
             return _results(varlen_attention(q, k, v, *lengths, **scoring | training))
     if training["dropout_p"]:
         raise UnsupportedError(f"dropout_p={dropout_p} cannot be combined with block_table, which is for inference")
-    key_counts = check.offsets("cu_seqlens_k", cu_seqlens_k, q.device).diff()
+    key_counts = check.indices("cu_seqlens_k", cu_seqlens_k, None, q.device).diff()
     longest = _arguments.length_bound("max_seqlen_k", max_seqlen_k, None)
     return _results(
         _cache.attend(
@@ -169,7 +170,7 @@ def _unstack(name: str, stacked: Tensor, *leading: str) -> tuple[Tensor, ...]:
 
 def _keeping_half_precision(q: Tensor, k: Tensor, v: Tensor) -> contextlib.AbstractContextManager[Any]:
     """flash-attn ignores autocast, so the calls that it accepts must keep their dtype."""
-    if check.is_autocasting(check.tensor("q", q, None).device):
+    if autocast_dtype(check.tensor("q", q, None)):
         dtypes = {q.dtype, check.tensor("k", k, None).dtype, check.tensor("v", v, None).dtype}
         if len(dtypes) == 1 and q.dtype.itemsize == 2:
             return torch.autocast(q.device.type, enabled=False)

@@ -11,7 +11,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from attnhub.api.attention import attention
 from attnhub.call import check_scalars as scalars
 from attnhub.call import check_tensors as check
-from attnhub.call.torch_internals import TORCH_SDPA, has_only_math_sdpa
+from attnhub.call.torch_internals import TORCH_SDPA, autocast_dtype, has_only_math_sdpa
 from attnhub.integrations.errors import raising_runtime_errors
 
 
@@ -45,63 +45,77 @@ def scaled_dot_product_attention(
     """
     if has_only_math_sdpa():  # callers pin that kernel for its higher derivatives
         return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    rank = max(_operand(name, x).ndim for name, x in (("query", query), ("key", key), ("value", value)))
-    q, k, v = _with_rank(query, max(rank, 4)), _with_rank(key, max(rank, 4)), _with_rank(value, max(rank, 4))
+    q, k, v, batch = query, key, value, None
+    if not _are_alike(q, k, v, enable_gqa):
+        q, k, v, batch = _broadcast(q, k, v, enable_gqa)
+    top_left, bottom_right = scalars.flag("is_causal", is_causal), False
+    window = mask = bias = None
+    if top_left or attn_mask is not None:
+        seq_q, seq_k = q.shape[2], k.shape[2]
+        if attn_mask is not None and isinstance(attn_mask, CausalBias):
+            _check_causal_bias(attn_mask, top_left, seq_q, seq_k)
+            bottom_right = attn_mask.variant == CausalVariant.LOWER_RIGHT
+            top_left, attn_mask = not bottom_right, None
+        elif attn_mask is not None:
+            mask = _folded_mask(attn_mask, (*(batch or q.shape[:1]), q.shape[1], seq_q, seq_k), q)
+        if top_left and seq_q > seq_k:
+            top_left, window = False, (None, seq_q - seq_k)
+        if top_left and seq_q < seq_k:  # no query sees the later keys, and without them the two alignments agree
+            k, v, mask = k[:, :, :seq_q], v[:, :, :seq_q], None if mask is None else mask[..., :seq_q]
+        if mask is not None and mask.dtype != torch.bool:
+            mask, bias = None, mask
+
+    # `attention` checks plain numbers itself.
+    rate = dropout_p if type(dropout_p) is float else scalars.loose_number("dropout_p", dropout_p)
+    scale = scale if scale is None or type(scale) is float else scalars.loose_number("scale", scale)
+    out = attention(
+        q, k, v, causal=top_left or bottom_right, scale=scale, window=window, dropout_p=0.0 if rate == 1 else rate,
+        bias=bias, mask=mask, finite_padding=True, layout="bhsd",
+    )  # fmt: skip
+    if batch is not None:
+        out = out.view((*batch, *out.shape[1:])[-max(query.ndim, key.ndim, value.ndim) :])
+    if rate == 1:
+        out = out * 0
+    # PyTorch's fused kernels lay the output out as q is. Its math kernel makes it contiguous.
+    if batch is not None or query.is_contiguous() or not _torch_would_fuse(query, key, value, attn_mask, rate):
+        return out.contiguous()
+    batch_stride, head_stride, row_stride, _ = query.stride()
+    if batch_stride >= row_stride >= head_stride > 0 or out.shape != query.shape:  # as `out` already is
+        return out
+    return torch.empty_like(query, dtype=out.dtype).copy_(out)
+
+
+def _are_alike(q: Any, k: Any, v: Any, enable_gqa: Any) -> bool:
+    """Whether these are 4-D tensors that need no broadcasting, as nearly all are."""
+    are_tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if not (are_tensors and q.ndim == k.ndim == v.ndim == 4) or q.is_nested or k.is_nested or v.is_nested:
+        return False
+    if not (q.is_floating_point() and k.is_floating_point() and v.is_floating_point()):
+        return False
+    (batch, heads, _, _), (k_batch, k_heads, keys, _), (v_batch, v_heads, values, _) = q.shape, k.shape, v.shape
+    has_its_heads = check.divides(k_heads, heads) if scalars.flag("enable_gqa", enable_gqa) else heads == k_heads
+    return has_its_heads and batch == k_batch == v_batch and k_heads == v_heads and keys == values
+
+
+def _broadcast(query: Any, key: Any, value: Any, enable_gqa: Any) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """The operands with one batch axis and matching heads, and the axes that were folded into that one."""
+    rank = max(4, *(_operand(name, x).ndim for name, x in (("query", query), ("key", key), ("value", value))))
+    q, k, v = _with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank)
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"key and value must be equally long, but have {k.shape[-2]} and {v.shape[-2]} rows")
     batch = _shared_batch(q, k, v)
     q, k, v = _match_heads(q, k, v, scalars.flag("enable_gqa", enable_gqa))
-    seq_q, seq_k = q.shape[-2], k.shape[-2]
-
-    top_left, bottom_right = scalars.flag("is_causal", is_causal), False
-    if isinstance(attn_mask, CausalBias):
-        _check_causal_bias(attn_mask, top_left, seq_q, seq_k)
-        bottom_right = attn_mask.variant == CausalVariant.LOWER_RIGHT
-        top_left, attn_mask = not bottom_right, None
-    given_mask = attn_mask
-    keywords: dict[str, Any] = {"causal": top_left or bottom_right}
-    if top_left and seq_q > seq_k:
-        keywords = {"window": (None, seq_q - seq_k)}
-    if attn_mask is not None:
-        attn_mask = _checked_mask(attn_mask, (*batch, q.shape[-3], seq_q, seq_k), q.device)
-    if top_left and seq_q < seq_k:  # no query sees the later keys, and without them the two alignments agree
-        k, v = k[..., :seq_q, :], v[..., :seq_q, :]
-        attn_mask = None if attn_mask is None else attn_mask[..., :seq_q]
-    if attn_mask is not None:
-        keywords["mask" if attn_mask.dtype == torch.bool else "bias"] = _fold_mask(attn_mask, batch)
-
-    rate = scalars.loose_number("dropout_p", dropout_p)
-    out = attention(
-        _fold(q, batch), _fold(k, batch), _fold(v, batch), dropout_p=0.0 if rate == 1 else rate,
-        scale=None if scale is None else scalars.loose_number("scale", scale), layout="bhsd", finite_padding=True,
-        **keywords,
-    )  # fmt: skip
-    if rank != 4:
-        out = out.view((*batch, *out.shape[1:])[-rank:])
-    if rate == 1:
-        out = out * 0
-    if query.is_contiguous() or not _torch_would_fuse(query, key, value, given_mask, rate, enable_gqa):
-        return out.contiguous()
-    return _laid_out_as(query, out)
+    return _fold(q, batch), _fold(k, batch), _fold(v, batch), batch
 
 
-def _torch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, enable_gqa: bool) -> bool:
-    """PyTorch's fused kernels lay the output out as q is. Its math kernel makes it contiguous."""
-    if not (q.ndim == k.ndim == v.ndim == 4 and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1):
-        return False
-    if not (q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2] and (enable_gqa or q.shape[1] == k.shape[1])):
+def _torch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
+    """For operands that need no broadcasting."""
+    if not q.stride()[3] == k.stride()[3] == v.stride()[3] == 1:
         return False
     if not q.is_cpu:
         return q.dtype != torch.float64
     takes_mask = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
-    return takes_mask and dropout_p == 0 and q.shape[-1] == v.shape[-1]
-
-
-def _laid_out_as(query: Tensor, out: Tensor) -> Tensor:
-    is_sequence_major = query.stride(0) >= query.stride(2) >= query.stride(1) > 0  # as `out` already is
-    if is_sequence_major or out.shape != query.shape:
-        return out
-    return torch.empty_like(query, dtype=out.dtype).copy_(out)
+    return takes_mask and dropout_p == 0 and q.shape[3] == v.shape[3]
 
 
 def _operand(name: str, x: Any) -> Tensor:
@@ -167,20 +181,19 @@ def _check_causal_bias(bias: CausalBias, is_causal: bool, seq_q: int, seq_k: int
         )
 
 
-def _checked_mask(mask: Any, scores: tuple[int, ...], device: torch.device) -> Tensor:
-    if check.tensor("attn_mask", mask, device).dtype != torch.bool and not mask.is_floating_point():
+def _folded_mask(mask: Any, scores: tuple[int, ...], q: Tensor) -> Tensor:
+    if check.tensor("attn_mask", mask, q.device).dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask must be boolean or floating, but is {mask.dtype}")
     if mask.ndim > len(scores) or not _broadcasts(mask.shape, scores[len(scores) - mask.ndim :]):
         raise ValueError(f"attn_mask must broadcast to {scores}, but has shape {tuple(mask.shape)}")
-    if mask.is_floating_point() and check.is_autocasting(device):
-        mask = check.autocast(mask, torch.get_autocast_dtype(device.type))
-    return _with_rank(mask, len(scores))
+    if mask.dtype not in (torch.bool, torch.float64) and (dtype := autocast_dtype(q)):
+        mask = mask.to(dtype)
+    mask = _with_rank(mask, len(scores))
+    if len(scores) == 4 or all(size == 1 for size in mask.shape[:-3]):
+        return mask.flatten(0, -4)
+    return _fold(mask, scores[:-3])
 
 
 def _fold(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     """x with one batch axis."""
     return (x if x.shape[:-3] == batch else x.expand(*batch, -1, -1, -1)).flatten(0, -4)
-
-
-def _fold_mask(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
-    return mask.flatten(0, -4) if all(size == 1 for size in mask.shape[:-3]) else _fold(mask, batch)

@@ -63,14 +63,12 @@ def installed(name: str, target: Target) -> Installation:
     return Installation(None, backend, version, limits)
 
 
-def backend_for(name: str, target: Target, problem: Problem) -> Backend | None:
-    """The installed backend, within the guards if the call has indices to check or may have padding."""
+def backend_for(name: str, target: Target, problem: Problem) -> Backend:
+    """The installed backend, prepared for calls like this one, and within the guards that they need."""
     backend = installed(name, target).backend
-    backend = backend and backend.prepare(problem)
-    is_plain = problem.call == "dense" and problem.left is None and not (problem.key_range or problem.mask_shape)
-    if backend is None or is_plain:
-        return backend
-    return pkgutil.resolve_name("attnhub.backends.guards.backend:Guarded")(backend, registry().records[name])
+    assert backend is not None
+    guard = pkgutil.resolve_name("attnhub.backends.guards.backend:guard")
+    return guard(backend.prepare(problem), registry().records[name], problem, target.device)
 
 
 def _limits(record: Record, target: Target, version: str | None, found: tuple[Limit, ...]) -> tuple[Limit, ...]:

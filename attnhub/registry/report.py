@@ -3,7 +3,7 @@
 import textwrap
 from typing import Literal, get_args
 
-from attnhub.call.problem import CallKind
+from attnhub.call.inputs import CallKind
 from attnhub.registry.probing import declared, installed
 from attnhub.registry.records import registry
 from attnhub.registry.schema import Data, Gpu, Limit, Range, Record

@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from attnhub.call.problem import CallKind
+from attnhub.call.inputs import CallKind
 from attnhub.registry.vocabulary import DType, Feature, Pass, Size, Tolerance, Trait
 
 

@@ -2,19 +2,36 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from attnhub.call.arguments import FEATURES
 from attnhub.call.problem import Problem, dtype_name, has_usual_scale
 
 Pass = Literal["forward", "backward"]
 DType = Literal["float16", "bfloat16", "float32", "float64"]
 
-# A backend gets a call only if it declares every feature that the call uses.
-Feature = Literal[
-    "gqa", "value_dim", "causal", "window", "key_range", "dropout", "softcap", "alibi", "sinks", "bias", "mask",
-    "nonpositive_scale", "deterministic", "bias_grad", "sinks_grad", "lse_grad",
-    "paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache",
-]  # fmt: skip
+# A backend gets a call only if it declares every feature that the call uses. Most come from the table of arguments.
+# These follow from the shapes, the window or the gradients, and give words that quote the call if it uses them.
+_DERIVED_FEATURES: dict[str, Callable[[Problem], str | bool]] = {
+    "gqa": lambda p: p.heads != p.kv_heads and f"grouped heads ({p.heads} query, {p.kv_heads} key/value)",
+    "value_dim": lambda p: p.dim != p.dim_v and f"value dim {p.dim_v} with head dim {p.dim}",
+    "causal": lambda p: p.right == 0 and "causal=True",
+    "window": lambda p: (p.left is not None or bool(p.right)) and f"window=({p.left}, {p.right})",
+    "nonpositive_scale": lambda p: not has_usual_scale(p) and f"scale={p.scale}",
+    "bias_grad": lambda p: p.bias_grad and "a gradient for bias",
+    "sinks_grad": lambda p: p.sinks_grad and "a gradient for sinks",
+    "lse_grad": lambda p: p.lse_grad and 'a gradient through the LSE (return_lse=True; "detached" needs none)',
+    "nonfinite_cache": lambda p: (
+        p.call == "cache" and not p.finite_cache and "unused cache slots that may hold NaN (finite_cache=False)"
+    ),
+    "unaligned_cache": lambda p: (
+        p.cache_layout == "any" and "a cache whose rows are not contiguous and 16-byte aligned"
+    ),
+}
+if TYPE_CHECKING:
+    Feature = str
+else:
+    Feature = Literal[*_DERIVED_FEATURES, *(feature.name for feature in FEATURES)]
 
 # A circumstance needs no declaration, but a limit may name it.
 Circumstance = Literal["unequal_lengths", "returned_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache"]
@@ -36,35 +53,12 @@ Size = Literal[
 
 def features_of(p: Problem) -> dict[Feature, str]:
     """The features that a call uses, each with words that quote the call."""
-    used: dict[Feature, str | bool | None] = {
-        "gqa": p.heads != p.kv_heads and f"grouped heads ({p.heads} query, {p.kv_heads} key/value)",
-        "value_dim": p.dim != p.dim_v and f"value dim {p.dim_v} with head dim {p.dim}",
-        "causal": p.right == 0 and "causal=True",
-        "window": (p.left is not None or bool(p.right)) and f"window=({p.left}, {p.right})",
-        "key_range": p.key_range and "key_range",
-        "dropout": p.dropout_p > 0 and f"dropout_p={p.dropout_p}",
-        "softcap": p.softcap is not None and f"softcap={p.softcap}",
-        "alibi": p.alibi and "alibi_slopes",
-        "sinks": p.sinks and "sinks",
-        "bias": p.bias_shape is not None and f"bias of shape {p.bias_shape}",
-        "mask": p.mask_shape is not None and f"mask of shape {p.mask_shape}",
-        "nonpositive_scale": not has_usual_scale(p) and f"scale={p.scale}",
-        "deterministic": p.deterministic and "deterministic=True",
-        "bias_grad": p.bias_grad and "a gradient for bias",
-        "sinks_grad": p.sinks_grad and "a gradient for sinks",
-        "lse_grad": p.lse_grad and 'a gradient through the LSE (return_lse=True; "detached" needs none)',
-    }
-    if p.call == "cache":
-        used |= {
-            "paged": p.page_size is not None and f"page_table (page size {p.page_size})",
-            "append": p.appends and "k_new and v_new",
-            "rotary": p.rotary and "rotary_cos and rotary_sin",
-            "cache_starts": p.cache_starts and "cache_starts",
-            "packed_queries": p.packed_queries and "cu_seqlens_q with a cache",
-            "nonfinite_cache": not p.finite_cache and "unused cache slots that may hold NaN (finite_cache=False)",
-            "unaligned_cache": p.cache_layout == "any" and "a cache whose rows are not contiguous and 16-byte aligned",
-        }
-    return {name: words for name, words in used.items() if isinstance(words, str)}
+    used = {name: words for name, quote in _DERIVED_FEATURES.items() if isinstance(words := quote(p), str)}
+    for name, field, template in FEATURES:
+        value, default = getattr(p, field), Problem._field_defaults.get(field)
+        if value != default and (value is not False or default is not None):
+            used[name] = template.format(value)
+    return used
 
 
 def circumstances_of(p: Problem) -> dict[Circumstance, str]:
@@ -115,5 +109,8 @@ SIZES: dict[Size, Callable[[Problem], int]] = {
     "expanded_bias": _expanded_bias,
     "softcap": lambda p: math.ceil(p.softcap or 0),
 }
-# Those that never fall as a length grows.
-MONOTONIC_SIZES: frozenset[Size] = frozenset(SIZES.keys() - {"extra_queries"})
+# Those that never fall as a length grows, so that the two ends of a bucket bound them. Any other is always checked.
+MONOTONIC_SIZES: frozenset[Size] = frozenset({
+    "batch", "heads", "batch_heads", "seq_q", "seq_k", "head_dim", "value_dim", "widest_dim", "page_size", "elements",
+    "scores", "expanded_bias", "softcap",
+})  # fmt: skip

@@ -2,7 +2,8 @@
 
 import torch
 
-from attnhub.call.problem import CallKind, Problem, coarse, coarsened, dtype_name
+from attnhub.call.inputs import CallKind
+from attnhub.call.problem import Problem, dtype_name
 from attnhub.registry.workloads import Workload
 
 
@@ -41,10 +42,3 @@ def workload_of(p: Problem) -> Workload:
         "mask": p.mask_shape is not None, "key_range": p.key_range, "deterministic": p.deterministic,
     }  # fmt: skip
     return Workload.model_validate(sizes | features)
-
-
-def likeness(p: Problem) -> Problem:
-    """The same for calls of near lengths. The number of packed sequences changes from step to step as a length does."""
-    if p.call == "packed":
-        return coarsened(p._replace(batch=coarse(p.batch)))
-    return coarsened(p._replace(bias_shape=p.bias_shape and (), mask_shape=p.mask_shape and ()))

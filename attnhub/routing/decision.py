@@ -1,33 +1,16 @@
-"""The outcome of routing one call."""
+"""The report of how a call was routed: what won, what lost, and what could not take part."""
 
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
 from attnhub.call.problem import Problem
-from attnhub.plugin import Backend
-
-if TYPE_CHECKING:
-    from attnhub.registry.targets import Target
-    from attnhub.routing.planning import Promotion
-
-Basis = Literal["measured", "default", "forced"]
-
-
-class Route(NamedTuple):
-    """What it takes to run a decision, or to make it again."""
-
-    problem: Problem
-    target: "Target"
-    choice: str
-    device: torch.device
-    forward_backend: Backend
-    backward_backend: Backend
-    is_slow_path: bool
-    promotion: "Promotion | None" = None  # to a faster decision that needs a plan
+from attnhub.registry.vocabulary import Pass
+from attnhub.routing.ranking import rank
+from attnhub.routing.reasons import grouped_reasons
+from attnhub.routing.router import Basis, Router
 
 
 @dataclass(frozen=True)
@@ -37,35 +20,84 @@ class Decision:
     Attributes:
         forward: The backend of the forward pass.
         backward: That of the backward pass, or None when nothing needs a gradient.
-        basis: "forced" by a backend text, ranked by "measured" times, or ranked by the "default" order.
+        basis: "forced" by the backend selection, ranked by "measured" times, or ranked by the "default" order.
+        problem: The call's sizes and features.
     """
 
     forward: str
     backward: str | None
     basis: Basis
-    _route: Route = field(repr=False, compare=False)
-    _find_rejected: Callable[[Problem], dict[str, list[str]]] = field(repr=False, compare=False)
+    problem: Problem = field(repr=False, compare=False)
+    _router: Router = field(repr=False, compare=False)  # of a call in the same bucket
 
     @cached_property
     def rejected(self) -> dict[str, list[str]]:
         """Why each backend that cannot serve the call cannot. Found on first use, since it imports them all."""
-        return self._find_rejected(self._route.problem)
+        router = self._router.for_problem(self.problem, self._router.may_plan)
+        router.route()
+        return router.rejected()
 
     @cached_property
     def outranked(self) -> list[str]:
         """The backends that could serve the call and lost, best first."""
-        from attnhub.routing.ranking import rank
-
-        order = rank(self._route.problem, self._route.target).order["forward"]
+        order = self._router.ranking.order["forward"]
         return [name for name in order if name not in (self.forward, self.backward, *self.rejected)]
 
     def __str__(self) -> str:
-        from attnhub.routing.explanation import explanation
+        passes = ", ".join(f"{pass_}: {name}" for pass_, name in _chosen(self).items())
+        lines = [f"{self.problem} on {self._router.target.gpu}", f"{passes} ({self.basis})"]
+        if self.outranked:
+            lines += _outranked(self)
+        if self.rejected:
+            lines += ["rejected:", grouped_reasons(self.rejected, self._router.target)]
+        return "\n".join(lines)
 
-        return explanation(self)
+
+def _chosen(decision: Decision) -> dict[Pass, str]:
+    return {"forward": decision.forward} | ({"backward": decision.backward} if decision.backward else {})  # type: ignore[return-value]
 
 
-def moved(decision: Decision, problem: Problem) -> Decision:
-    """The same choice, for a call that its precedent covers."""
-    route = Route(problem, *decision._route[1:])
-    return Decision(decision.forward, decision.backward, decision.basis, route, decision._find_rejected)
+def _outranked(decision: Decision) -> list[str]:
+    costs = decision._router.ranking.costs
+    own = {pass_: costs[name, pass_] for pass_, name in _chosen(decision).items() if (name, pass_) in costs}
+    ratios = {
+        name: [f"{costs[name, pass_] / cost:.2f}x {pass_}" for pass_, cost in own.items() if (name, pass_) in costs]
+        for name in decision.outranked
+    }
+    if not any(ratios.values()):
+        return [f"outranked, best first: {', '.join(ratios)}"]
+    lines = ["outranked, with the estimated time against the chosen:"]
+    lines += [f"  {name}: {', '.join(found)}" for name, found in ratios.items() if found]
+    if unmeasured := [name for name, found in ratios.items() if not found]:
+        lines.append(f"  {', '.join(unmeasured)}: never measured on such a call")
+    return lines
+
+
+def what_would_be_faster(decision: Decision) -> list[str]:
+    """What keeps the call off the backends that rank above the one it ran on."""
+    # A dtype that few kernels take says little about the others' speed, so rank as for the usual one.
+    order = rank(decision.problem._replace(dtype=torch.bfloat16), decision._router.target).order
+    ahead = [name for pass_, own in _chosen(decision).items() for name in order[pass_][: order[pass_].index(own)]]
+    by_cause = defaultdict(list)
+    for name in dict.fromkeys(ahead):
+        if reasons := decision.rejected.get(name):
+            by_cause[_cause(reasons)].append(name)
+    return [_sentence(cause, names) for cause, names in by_cause.items()]
+
+
+def _cause(reasons: list[str]) -> str:
+    """One reason. A feature comes before a missing package, since installing it would not be enough."""
+    plain = [reason.removeprefix("backward: ") for reason in reasons]
+    for reason in plain:
+        if reason.startswith("does not support "):
+            return reason.split(" (only ")[0]
+    return "not installed" if plain[0].startswith("not installed") and len(plain) == 1 else plain[-1]
+
+
+def _sentence(cause: str, names: list[str]) -> str:
+    listed = ", ".join(names)
+    if cause == "not installed":
+        return f"{listed} {'is' if len(names) == 1 else 'are'} not installed"
+    if cause.startswith("does not support "):
+        return f"{cause.removeprefix('does not support ')} rules out {listed}"
+    return f"{listed}: {cause}"

@@ -9,7 +9,7 @@ from attnhub.registry.schema import Defect, Limit, Range, Record
 from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, Size, circumstances_of, features_of
 
 
-class Demand:
+class Requirements:
     """A problem in the words of the capability files."""
 
     def __init__(self, problem: Problem) -> None:
@@ -17,7 +17,7 @@ class Demand:
         self.dtype = dtype_name(problem.dtype)
         self.features = features_of(problem)
         self.traits: dict[Any, str] = {**self.features, **circumstances_of(problem)}
-        self.comparisons: list[tuple[Size, Range, bool]] = []  # those made so far, for a Precedent
+        self.comparisons: list[tuple[Size, Range, bool]] = []  # those made so far, for `Router.size_checks`
 
     def is_within(self, size: Size, span: Range) -> bool:
         outcome = SIZES[size](self.problem) in span
@@ -25,54 +25,56 @@ class Demand:
         return outcome
 
 
-def objections(record: Record, limits: tuple[Limit, ...], demand: Demand, pass_: Pass, forced: bool) -> Iterator[str]:
-    problem = demand.problem
+def unsupported_reasons(
+    record: Record, limits: tuple[Limit, ...], needs: Requirements, pass_: Pass, forced: bool
+) -> Iterator[str]:
+    problem = needs.problem
     if pass_ == "backward" and not record.backward:
         yield "has no backward pass"
     if problem.call not in record.calls:
         yield f"does not support {problem.call} calls"
-    if demand.dtype not in record.dtypes:
-        yield f"does not support {demand.dtype} (only {', '.join(record.dtypes)})"
+    if needs.dtype not in record.dtypes:
+        yield f"does not support {needs.dtype} (only {', '.join(record.dtypes)})"
     if problem.dim not in record.head_dim:
         yield f"does not support head dim {problem.dim} (only {record.head_dim})"
     if problem.dim_v != problem.dim and problem.dim_v not in record.head_dim:
         yield f"does not support value dim {problem.dim_v} (only {record.head_dim})"
-    for feature, words in demand.features.items():
+    for feature, words in needs.features.items():
         if feature not in record.features and (pass_ == "backward" or feature not in GRADIENT_FEATURES):
             yield f"does not support {words}"
     if problem.dropout_p and record.dropout:
-        yield from _dropout_objections(record.dropout, problem)
+        yield from _dropout_reasons(record.dropout, problem)
     for limit in limits:
-        if pass_ in limit.passes and not (forced and limit.unless_forced) and _applies(limit, demand):
-            yield _wording(limit, demand)
+        if pass_ in limit.passes and not (forced and limit.unless_forced) and _applies(limit, needs):
+            yield _wording(limit, needs)
 
 
-def _applies(limit: Limit, demand: Demand) -> bool:
-    problem, traits = demand.problem, demand.traits
+def _applies(limit: Limit, needs: Requirements) -> bool:
+    problem, traits = needs.problem, needs.traits
     for trait in limit.has:
         if trait not in traits:
             return False
     for size, span in limit.sizes.items():
         # No kernel runs for an empty call, so its lengths break no limit.
-        if not demand.is_within(size, span) or (problem.is_empty and not size.endswith("_dim")):
+        if not needs.is_within(size, span) or (problem.is_empty and not size.endswith("_dim")):
             return False
     return (
         (not limit.calls or problem.call in limit.calls)
-        and (not limit.dtypes or demand.dtype in limit.dtypes)
+        and (not limit.dtypes or needs.dtype in limit.dtypes)
         and traits.keys().isdisjoint(limit.lacks)
     )
 
 
-def _wording(limit: Limit, demand: Demand) -> str:
-    quoted = [demand.traits[trait] for trait in limit.has]
-    quoted += [f"{size.replace('_', ' ')} {SIZES[size](demand.problem)}" for size in limit.sizes]
-    quoted += [demand.dtype] if limit.dtypes else []
-    quoted += [f"a {demand.problem.call} call"] if limit.calls else []
+def _wording(limit: Limit, needs: Requirements) -> str:
+    quoted = [needs.traits[trait] for trait in limit.has]
+    quoted += [f"{size.replace('_', ' ')} {SIZES[size](needs.problem)}" for size in limit.sizes]
+    quoted += [needs.dtype] if limit.dtypes else []
+    quoted += [f"a {needs.problem.call} call"] if limit.calls else []
     because = f"known defect, {limit.because} ({limit.source})" if isinstance(limit, Defect) else limit.because
     return f"{', '.join(quoted)}: {because}" if quoted else because
 
 
-def _dropout_objections(kind: str, problem: Problem) -> Iterator[str]:
+def _dropout_reasons(kind: str, problem: Problem) -> Iterator[str]:
     asked = problem.dropout_p
     if problem.traced and kind != "seeded":
         yield f"dropout_p={asked} under torch.compile: it draws its own seed, which a recomputation would not repeat"

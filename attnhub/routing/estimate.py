@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnhub.call.problem import Problem, coarsened
+from attnhub.call.problem import Problem, largest_in_bucket
 from attnhub.registry.vocabulary import Pass, features_of
 from attnhub.routing.conversion import problem_of
 from attnhub.routing.stored import RouteTable
@@ -93,7 +93,10 @@ class _Fit(NamedTuple):
 class Estimator:
     def __init__(self, table: RouteTable, reach: float) -> None:
         problems = [problem_of(point.call) for point in table.points]
-        self._reach, self._coordinates = reach, np.array([coordinates(coarsened(problem)) for problem in problems])
+        self._reach, self._coordinates = (
+            reach,
+            np.array([coordinates(largest_in_bucket(problem)) for problem in problems]),
+        )
         self._columns = sorted(
             {(name, pass_) for point in table.points for name, own in point.times.items() for pass_ in own}
         )
@@ -110,7 +113,7 @@ class Estimator:
 
     def estimate(self, problem: Problem) -> dict[tuple[str, Pass], Estimate] | None:
         """By (backend, pass), for all measured with the call's features, eligible or not. None if no call is near."""
-        squares = np.square(self._coordinates - coordinates(coarsened(problem))).sum(1)
+        squares = np.square(self._coordinates - coordinates(largest_in_bucket(problem))).sum(1)
         nearest = int(squares.argmin())
         if squares[nearest] > self._reach:
             return None

@@ -3,7 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from attnhub.call.problem import CallKind, Problem, coarsened
+from attnhub.call.inputs import CallKind
+from attnhub.call.problem import Problem, largest_in_bucket
 from attnhub.registry.probing import runs_on
 from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import Record, matches
@@ -25,13 +26,12 @@ class Ranking(NamedTuple):
 def rank(problem: Problem, target: Target) -> Ranking:
     estimators = measurements_for(target).estimators
     is_work = not problem.is_empty and problem.dim and problem.dim_v
-    if estimators and is_work and (measured := _measured(coarsened(problem), target, estimators)):
+    if estimators and is_work and (measured := _measured(largest_in_bucket(problem), target, estimators)):
         return measured
     order = default_order(target, problem.call)
     return Ranking({"forward": order, "backward": order}, {})
 
 
-@functools.lru_cache(1024)
 def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...]) -> Ranking | None:
     for estimator in estimators:
         if estimates := estimator.estimate(problem):

@@ -1,41 +1,45 @@
-"""One call's way through the allowed backends, in rank order, to a Decision."""
+"""Routing one call: through the allowed backends, in rank order, to the first that can serve each pass."""
 
 import math
-from collections.abc import Iterator, Mapping
-
-import torch
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 from attnhub.call.errors import UnsupportedError
-from attnhub.call.problem import Problem, kind_of
-from attnhub.plugin import Backend
+from attnhub.call.problem import Problem, largest_in_bucket, smallest_in_bucket
 from attnhub.registry import probing
 from attnhub.registry.files import printable
 from attnhub.registry.records import fallback, registry
+from attnhub.registry.schema import Range
 from attnhub.registry.targets import Target
-from attnhub.registry.vocabulary import Pass
+from attnhub.registry.vocabulary import MONOTONIC_SIZES, SIZES, Pass
+from attnhub.routing import history
 from attnhub.routing.choice import Entry, parse
-from attnhub.routing.decision import Decision, Route
-from attnhub.routing.eligibility import Demand, objections
-from attnhub.routing.explanation import grouped_reasons, list_reasons
-from attnhub.routing.planning import Promotion
+from attnhub.routing.eligibility import Requirements, unsupported_reasons
 from attnhub.routing.ranking import rank
+from attnhub.routing.reasons import grouped_reasons, list_reasons
 from attnhub.routing.tables import measurements_for
 
-Failures = Mapping[tuple[str, str], str]  # (backend, pass) -> what went wrong when it ran a call like this one
-
-_NOT_RUNNABLE = Backend()
+Basis = Literal["measured", "default", "forced"]
 
 
-class Contest:
+class Route(NamedTuple):
+    forward: str
+    backward: str | None
+    basis: Basis
+    is_slow_path: bool  # an unforced GPU call runs in plain PyTorch
+
+
+class Router:
     def __init__(
-        self, problem: Problem, target: Target, choice: str, failures: Failures, may_plan: bool = False
+        self, problem: Problem, target: Target, choice: str, failures: history.Failures, may_plan: bool = False
     ) -> None:
+        """`may_plan` admits at once the backends that spend time planning each new shape."""
         self.problem, self.target, self.choice, self.failures = problem, target, choice, failures
-        self.entries, self.demand, self.ranking = parse(choice), Demand(problem), rank(problem, target)
+        self.entries, self.needs, self.ranking = parse(choice), Requirements(problem), rank(problem, target)
         self.passes: tuple[Pass, ...] = ("forward", "backward") if problem.grad else ("forward",)
         self.may_plan, self.passed_over = may_plan, set[str]()
 
-    def decide(self) -> Decision:
+    def route(self) -> Route:
         for entry in self.entries:
             if self.problem.dropout_p:  # only the backend that drew a mask can draw it again
                 forward = backward = self._best(entry, self.passes)
@@ -43,7 +47,13 @@ class Contest:
                 forward = self._best(entry, ("forward",))
                 backward = self._best(entry, ("backward",)) if forward and self.problem.grad else forward
             if forward and backward:
-                return self._decision(forward, backward, entry)
+                is_measured = self.ranking.costs.keys() >= set(zip((forward, backward), self.passes, strict=False))
+                is_plain = fallback().name in (forward, backward) and self.target.gpu.architecture != "cpu"
+                return Route(
+                    forward, backward if self.problem.grad else None,
+                    "forced" if entry.forced else "measured" if is_measured else "default",
+                    is_plain and not (entry.forced or self.problem.is_empty),
+                )  # fmt: skip
         reasons = {name: found for name, found in self.rejected().items() if self._entry_of(name)}
         is_named = all(entry.forced for entry in self.entries)
         listed = list_reasons(reasons) if is_named else grouped_reasons(reasons, self.target)
@@ -52,19 +62,42 @@ class Contest:
             f"{self.target.gpu}:\n{listed or '  every backend is left out'}"
         )
 
+    def for_problem(self, problem: Problem, may_plan: bool) -> "Router":
+        return Router(problem, self.target, self.choice, self.failures, may_plan)
+
+    def calls_to_repay_planning(self, route: Route) -> float:
+        """After how many calls the faster backend that `route` passed over repays its plan. 0 if there is none."""
+        if not self.passed_over or self.problem.dropout_p or self.problem.deterministic or self.problem.is_empty:
+            return 0
+        with_plans = self.for_problem(self.problem, may_plan=True)
+        moves: list[Any] = list(zip(self.passes, route, with_plans.route(), strict=False))
+        self.needs.comparisons += with_plans.needs.comparisons
+        costs, records = self.ranking.costs, registry().records
+        saved_us = sum(costs.get((old, pass_), 0) - costs.get((new, pass_), 0) for pass_, old, new in moves)
+        return 1000 * sum(records[new].plan_ms for _, _, new in moves) / saved_us if saved_us > 0 else math.inf
+
+    def size_checks(self) -> list[Callable[[Problem], bool]]:
+        """What must hold of another problem in this bucket for it to get the same route.
+
+        Such problems rank alike, so only a limit on a size can route them apart. Most limits lie far from the whole
+        bucket, and are left out: each would cost every new length a microsecond or two.
+        """
+        if self.problem.dropout_p and history.any_dropout_failed():  # which holds for its own lengths alone
+            return [self.problem.__eq__]
+        smallest, largest = smallest_in_bucket(self.problem), largest_in_bucket(self.problem)
+        return [
+            _comes_out_as(SIZES[size], span, outcome)
+            for size, span, outcome in dict.fromkeys(self.needs.comparisons)
+            if size not in MONOTONIC_SIZES or span.may_divide(SIZES[size](smallest), SIZES[size](largest))
+        ]
+
     def rejected(self) -> dict[str, list[str]]:
         found = {name: self._reasons(name) for name in registry().records}
         found |= {name: [reason] for name, reason in registry().broken_plugins.items()}
         return {name: reasons for name, reasons in found.items() if reasons}
 
-    def _rejected_for(self, problem: Problem) -> dict[str, list[str]]:
-        """A Precedent passes this method on to calls of other lengths, whose reasons quote those."""
-        if problem == self.problem:
-            return self.rejected()
-        return Contest(problem, self.target, self.choice, self.failures, self.may_plan).decide().rejected
-
     def _best(self, entry: Entry, passes: tuple[Pass, ...]) -> str | None:
-        """A backend that plans each shape waits its turn (see planning.py), unless only the fallback is behind it."""
+        """A backend that plans each shape waits its turn (see history.py), unless only the fallback is behind it."""
         records, planner = registry().records, None
         for name in self.ranking.order[passes[0]]:
             if name in entry.names and self._serves(name, passes, entry.forced):
@@ -77,27 +110,15 @@ class Contest:
                     return name
         return planner
 
-    def _promotion(self, forward: str, backward: str) -> Promotion | None:
-        if not self.passed_over or self.problem.dropout_p or self.problem.deterministic or self.problem.is_empty:
-            return None
-        with_plans = Contest(self.problem, self.target, self.choice, self.failures, may_plan=True)
-        better = with_plans.decide()
-        self.demand.comparisons += with_plans.demand.comparisons
-        moves = list(zip(self.passes, (forward, backward), (better.forward, better.backward), strict=False))
-        costs, records = self.ranking.costs, registry().records
-        saved_us = sum(costs.get((old, pass_), 0) - costs.get((new, pass_), 0) for pass_, old, new in moves if new)
-        plan_us = 1000 * sum(records[new].plan_ms for _, _, new in moves if new)
-        return Promotion(better, kind_of(self.problem), plan_us / saved_us if saved_us > 0 else math.inf)
-
     def _serves(self, name: str, passes: tuple[Pass, ...], forced: bool) -> bool:
         # The record comes first, so that a backend is imported only for a call that it may serve.
-        if any(objections(registry().records[name], (), self.demand, "forward", forced)):
+        if any(unsupported_reasons(registry().records[name], (), self.needs, "forward", forced)):
             return False
         found = probing.installed(name, self.target)
-        return not found.reason and not any(any(self._objections(name, found, pass_, forced)) for pass_ in passes)
+        return not found.reason and not any(any(self._reasons_for_pass(name, found, pass_, forced)) for pass_ in passes)
 
-    def _objections(self, name: str, found: probing.Installation, pass_: Pass, forced: bool) -> Iterator[str]:
-        yield from objections(registry().records[name], found.limits, self.demand, pass_, forced)
+    def _reasons_for_pass(self, name: str, found: probing.Installation, pass_: Pass, forced: bool) -> Iterator[str]:
+        yield from unsupported_reasons(registry().records[name], found.limits, self.needs, pass_, forced)
         if (name, pass_) in self.failures:
             yield self.failures[name, pass_]
         # The fallback must serve every call.
@@ -113,9 +134,9 @@ class Contest:
         found = probing.installed(name, self.target)
         reasons = [found.reason] if found.reason else []
         found = expected if found.reason else found
-        reasons += self._objections(name, found, "forward", entry.forced)
+        reasons += self._reasons_for_pass(name, found, "forward", entry.forced)
         if self.problem.grad:
-            backward = self._objections(name, found, "backward", entry.forced)
+            backward = self._reasons_for_pass(name, found, "backward", entry.forced)
             reasons += [f"backward: {reason}" for reason in backward if reason not in reasons]
         if name in self.passed_over and not reasons:
             reasons.append(
@@ -126,18 +147,6 @@ class Contest:
     def _entry_of(self, name: str) -> Entry | None:
         return next((entry for entry in self.entries if name in entry.names), None)
 
-    def _decision(self, forward: str, backward: str, entry: Entry) -> Decision:
-        problem, target, plain = self.problem, self.target, fallback().name
-        # An empty call needs no kernel, and many kernels crash on one: the fallback writes its zeros.
-        backends = [
-            probing.backend_for(plain if problem.is_empty else name, target, problem) for name in (forward, backward)
-        ]
-        is_slow_path = plain in (forward, backward) and not (entry.forced or problem.is_empty)
-        route = Route(
-            problem, target, self.choice, target.device or torch.device("meta"),
-            backends[0] or _NOT_RUNNABLE, backends[1] or _NOT_RUNNABLE,
-            is_slow_path and target.gpu.architecture != "cpu", self._promotion(forward, backward),
-        )  # fmt: skip
-        is_measured = self.ranking.costs.keys() >= set(zip((forward, backward), self.passes, strict=False))
-        basis = "forced" if entry.forced else "measured" if is_measured else "default"
-        return Decision(forward, backward if problem.grad else None, basis, route, self._rejected_for)  # type: ignore[arg-type]
+
+def _comes_out_as(size_of: Callable[[Problem], int], span: Range, outcome: bool) -> Callable[[Problem], bool]:
+    return lambda problem: (size_of(problem) in span) == outcome

@@ -14,8 +14,6 @@ from torch import Tensor
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.problem import Problem
 from attnhub.call.torch_internals import autograd_clock, has_saved_tensor_hooks, in_backward_pass
-from attnhub.routing import selector
-from attnhub.routing.decision import Decision
 
 CALLS_REMEMBERED = 8192
 
@@ -68,8 +66,8 @@ def remember(call: Call, choice: str, backend: str) -> None:
             _forgotten.update(run.choice for run in _runs.popitem(last=False)[1])
 
 
-def decision_to_repeat(call: Call, problem: Problem, device: torch.device, choice: str) -> Decision | None:
-    """The decision that a recomputation must follow, or None if the usual choice is safe."""
+def backend_to_repeat(call: Call, problem: Problem, choice: str) -> str | None:
+    """The backend that a recomputation must run on, or None if the usual choice is safe."""
     if not in_backward_pass():
         return None
     with _lock:
@@ -81,15 +79,7 @@ def decision_to_repeat(call: Call, problem: Problem, device: torch.device, choic
                 "changed since, so its mask cannot be drawn again for certain. Keep one choice in force throughout"
             )
         return None
-    from attnhub.routing.choice import exactly
-
-    original = _original_backend(runs, problem)
-    try:
-        return selector.select(problem, device, exactly(original))
-    except UnsupportedError as error:
-        raise UnsupportedError(
-            f"this dropout call first ran on {original}, and no other backend can draw its mask again: {error}"
-        ) from None
+    return _original_backend(runs, problem)
 
 
 def _original_backend(runs: list[_Run], problem: Problem) -> str:
@@ -110,3 +100,8 @@ def _original_backend(runs: list[_Run], problem: Problem) -> str:
             "which of them is being recomputed. Seed them differently"
         )
     return backends.pop()
+
+
+def forget() -> None:
+    _runs.clear()
+    _forgotten.clear()

@@ -1,7 +1,7 @@
 """The torch ops, and autograd for them.
 
-The ops are opaque: they select a backend at run time, when shapes are concrete, so one compiled graph serves every
-length. A plain eager call runs the same functions without the dispatcher, which would add some 40 microseconds.
+The ops are opaque: they find their plan at run time, when shapes are concrete, so one compiled graph serves every
+length. Their arguments are the tensors, for the backward op the results too, and the options.
 """
 
 from typing import Any, NoReturn, get_type_hints
@@ -9,173 +9,115 @@ from typing import Any, NoReturn, get_type_hints
 import torch
 from torch import Tensor
 
-from attnhub.call.check_calls import refuse_tangents
+from attnhub.call.arguments import DEFAULT_OPTIONS, FIRST_SCHEMA, LATER_SCHEMA, TENSORS
 from attnhub.call.check_tensors import LEARNED_SLOPES, statistics_dtype
 from attnhub.call.errors import UnsupportedError
-from attnhub.call.inputs import CacheTensors, Options, Tensors
-from attnhub.call.problem import Problem, describe
-from attnhub.call.torch_internals import (
-    activation_memory_budget,
-    direct_apply,
-    is_batched_gradient,
-    is_plain_eager,
-    is_transformed,
-)
+from attnhub.call.inputs import CacheTensors, CallKind, CheckedCall, Options, Tensors
+from attnhub.call.torch_internals import activation_memory_budget, is_transformed
 from attnhub.plugin import Forward, Gradients
-from attnhub.routing import selector
-from attnhub.runtime import dispatch as _dispatch
+from attnhub.runtime.plan_cache import plan_for_checked
+
+DIFFERENTIABLE = len(Gradients._fields)
+_GRADIENT_OPTIONS = {row.name: row.gradient for row in TENSORS if row.gradient}
+_RESULTS_AT = len(Tensors._fields) + len(FIRST_SCHEMA)  # in the backward op, the later options come after the results
+_RESULTS = ["Tensor out", "Tensor lse", "Tensor d_out", "Tensor? d_lse"]
 
 
-def attend(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    if tensors.q.is_meta or not is_plain_eager(tensors):
+def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
+    kind, tensors, options = call
+    if kind != "cache":
         op = _TransformedAttention.apply if is_transformed() else torch.ops.attnhub.forward
-        return op(*(_seeded(tensors) if options.dropout_p > 0 else tensors), *options)
-    return attend_eagerly(describe(tensors, options), tensors, options)
+    elif tensors.k_new is not None:
+        op = torch.ops.attnhub.update_cache
+    else:
+        may_hide_gradient = is_transformed() and not torch.compiler.is_compiling()  # Dynamo cannot trace the Function
+        op = _TransformedRead.apply if may_hide_gradient else torch.ops.attnhub.read_cache
+    return op(*(seeded(tensors) if options["dropout_p"] > 0 else tensors), *options.values())
 
 
-def attend_eagerly(problem: Problem, tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    if options.dropout_p:
-        tensors = _seeded(tensors)
-    if not options.grad:
-        return _dispatch.forward(problem, tensors, options)[0][:2]
-    differentiable = tensors[: _DIFFERENTIABLE if options.bias_grad or options.sinks_grad else 3]
-    results = _apply_eagerly((problem, tensors, options), *differentiable)
-    return results if options.returns_lse else (results, None)
-
-
-def _seeded(tensors: Tensors) -> Tensors:
+def seeded(tensors: Tensors) -> Tensors:
     # Drawn outside the op: inside, the compiler would merge two equal calls into one mask.
     return Tensors(*tensors[:-1], torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=tensors.q.device))
 
 
-def attend_to_cache(tensors: CacheTensors, options: Options) -> tuple[Tensor, Tensor | None]:
-    if tensors.q.is_meta or not is_plain_eager(tensors):
-        if tensors.k_new is not None:
-            return torch.ops.attnhub.update_cache(*tensors, *options)
-        may_hide_gradient = is_transformed() and not torch.compiler.is_compiling()  # Dynamo cannot trace the Function
-        op = _TransformedRead.apply if may_hide_gradient else torch.ops.attnhub.read_cache
-        return op(*tensors, *options)
-    return _dispatch.cache(tensors, options)[:2]
+def gradients(
+    saved: tuple[Any, ...], options: Options, d_out: Tensor | None, d_lse: Tensor | None
+) -> list[Tensor | None]:
+    *inputs, out, lse = saved
+    arguments = [*inputs, *options.values()]
+    results = out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse if options["lse_grad"] else None
+    op = _TransformedBackward.apply if is_transformed() else torch.ops.attnhub.backward
+    found = op(*arguments[:_RESULTS_AT], *results, *arguments[_RESULTS_AT:])
+    return [x if wanted else None for x, wanted in zip(found, _needed_gradients(options), strict=True)]
 
 
-_DIFFERENTIABLE = len(Gradients._fields)
-_TENSORS = len(Tensors._fields)
-_INPUTS = _TENSORS + len(Options._fields)
-
-
-class _EagerAttention(torch.autograd.Function):
-    """Every input and output costs autograd time, so it sees only those that the call needs."""
-
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Problem, Tensors, Options], *_differentiable: Tensor | None) -> Any:
-        (out, lse, ctx.rng_state), ctx.decision = _dispatch.forward(*call)
-        _, tensors, options = call
-        if options.returns_lse:
-            _save(ctx, tensors, options, out, lse)
-            return out, lse
-        ctx.options = options
-        ctx.save_for_backward(*tensors, out, lse)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        refuse_tangents((d_out, d_lse))
-        if not is_plain_eager((d_out, d_lse)) or is_batched_gradient(d_out) or is_batched_gradient(d_lse):
-            # A raw kernel cannot read a wrapped gradient. The op unwraps it, but may pick a backend with another mask.
-            if not ctx.options.dropout_p:
-                return None, *_gradients_by_op(ctx, d_out, d_lse)
-            d_out, d_lse = (None if x is None else _unwrapped(x) for x in (d_out, d_lse))
-        *inputs, out, lse = ctx.saved_tensors
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        arguments = (ctx.decision, Tensors(*inputs), Forward(out, lse, ctx.rng_state), d_out, d_lse)
-        if not torch.is_grad_enabled():
-            return None, *_dispatch.backward(*arguments)
-        return None, *_NoSecondDerivative.apply(arguments, d_out, d_lse, *inputs[:_DIFFERENTIABLE])
-
-
-_apply_eagerly = direct_apply(_EagerAttention)
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """The backward pass under `create_graph=True`. Gradients that looked constant would give a silent zero."""
-
-    @staticmethod
-    def forward(ctx: Any, arguments: tuple[Any, ...], *_differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(_dispatch.backward(*arguments))
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise NotImplementedError("attnhub has no second derivative")
-
-
-def _unwrapped(x: Tensor) -> Tensor:
-    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
-
-
-def _save(ctx: Any, tensors: Tensors, options: Options, out: Tensor, lse: Tensor | None) -> None:
-    ctx.options = options
-    ctx.save_for_backward(*tensors, out, lse)
+def declare_lse(ctx: Any, lse: Tensor | None, has_gradient: bool) -> None:
     ctx.set_materialize_grads(False)
-    if not options.lse_grad:
+    if not has_gradient:
         ctx.mark_non_differentiable(lse)
 
 
-def _split(arguments: tuple[Any, ...]) -> tuple[Tensors, Options]:
-    return Tensors(*arguments[:_TENSORS]), Options(*arguments[_TENSORS:_INPUTS])
+def refuse_second_derivative(ctx: Any, *_: Tensor) -> NoReturn:
+    raise NotImplementedError("attnhub has no second derivative")
 
 
-def _split_cache(arguments: tuple[Any, ...]) -> tuple[CacheTensors, Options]:
-    count = len(CacheTensors._fields)
-    return CacheTensors(*arguments[:count]), Options(*arguments[count:])
+def _call_of(arguments: tuple[Any, ...], tuple_type: Any = Tensors) -> CheckedCall:
+    """The dispatcher leaves out the last options where they have their defaults."""
+    count = len(tuple_type._fields)
+    tensors = tuple_type(*arguments[:count])
+    kind: CallKind = "cache" if tuple_type is CacheTensors else "dense" if tensors.cu_seqlens_q is None else "packed"
+    return CheckedCall(kind, tensors, DEFAULT_OPTIONS | dict(zip(DEFAULT_OPTIONS, arguments[count:], strict=False)))
 
 
-def _empty_results(q: Tensor, v: Tensor, needs_lse: bool) -> tuple[Tensor, Tensor]:
-    lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if needs_lse else (0,)
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(lse_shape, dtype=statistics_dtype(q.dtype))
+def _backward_call_of(arguments: tuple[Any, ...]) -> tuple[CheckedCall, tuple[Any, ...]]:
+    end = _RESULTS_AT + len(_RESULTS)
+    return _call_of(arguments[:_RESULTS_AT] + arguments[end:]), arguments[_RESULTS_AT:end]
 
 
-def _op_results(result: Forward) -> tuple[Tensor, Tensor]:
+def _traced(call: CheckedCall) -> CheckedCall:
+    return call._replace(options=call.options | {"traced": call.kind != "cache"})
+
+
+def _run(call: CheckedCall) -> tuple[Tensor, Tensor]:
     """An op must return a tensor, so an LSE that nobody needs is an empty one."""
-    out, lse, _ = result
+    plan, problem = plan_for_checked(_traced(call))
+    out, lse, _, _ = plan.forward(problem, call.tensors)
     return out, out.new_empty(0, dtype=statistics_dtype(out.dtype)) if lse is None else lse
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split(arguments)
-    return _op_results(_dispatch.forward(describe(tensors, options, traced=True), tensors, options)[0])
-
-
-def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split(arguments)
-    if options.dropout_p > 0 and options.grad and activation_memory_budget() < 1:
+def _shapes(call: CheckedCall) -> tuple[Tensor, Tensor]:
+    (q, _, v), options = call.tensors[:3], call.options
+    if options["dropout_p"] > 0 and options["grad"] and activation_memory_budget() < 1:
         raise UnsupportedError(
             "dropout_p > 0 cannot be compiled with activation_memory_budget < 1: the compiler may draw a new seed "
             "for the backward pass. Use torch.utils.checkpoint instead"
         )
-    return _empty_results(tensors.q, tensors.v, options.returns_lse or options.grad)
+    lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if options["returns_lse"] or options["grad"] else (0,)
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(lse_shape, dtype=statistics_dtype(q.dtype))
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, options = _split(arguments)
-    out, lse, d_out, d_lse = arguments[_INPUTS:]
-    # The choice is a pure function of these arguments, so this repeats the forward op's decision.
-    decision = selector.select(describe(tensors, options, traced=True), out.device, options.choice)
-    gradients = _dispatch.backward(decision, tensors, Forward(out.contiguous(), lse.contiguous()), d_out, d_lse)
-    needed = zip(gradients, _needed_gradients(options), strict=True)
+    call, (out, lse, d_out, d_lse) = _backward_call_of(arguments)
+    plan, problem = plan_for_checked(_traced(call))  # the forward op's, since it has the same arguments
+    saved = Forward(out.contiguous(), lse.contiguous())
+    found = plan.current(problem).backward(problem, call.tensors, saved, d_out, d_lse)
+    needed = zip(found, _needed_gradients(call.options), strict=True)
     return tuple(x.contiguous() if wanted and x is not None else out.new_empty(0) for x, wanted in needed)
 
 
-def _needed_gradients(options: Options) -> tuple[bool, ...]:
-    return options.grad, options.grad, options.grad, options.bias_grad, options.sinks_grad
-
-
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    needed = zip(arguments, _needed_gradients(_split(arguments)[1]), strict=False)
+    needed = zip(arguments, _needed_gradients(_backward_call_of(arguments)[0].options), strict=False)
     return tuple(x.new_empty(x.shape) if wanted else arguments[0].new_empty(0) for x, wanted in needed)
 
 
+def _needed_gradients(options: Options) -> list[bool]:
+    return [options[_GRADIENT_OPTIONS[name]] for name in Gradients._fields]
+
+
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _save(ctx, *_split(inputs), *output)
+    _, tensors, ctx.options = _call_of(inputs)
+    ctx.save_for_backward(*tensors, *output)
+    declare_lse(ctx, output[1], ctx.options["lse_grad"])
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -184,7 +126,9 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
             f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that "
             "requires one"
         )
-    return *_gradients_by_op(ctx, d_out, d_lse), *[None] * (_INPUTS - _DIFFERENTIABLE)
+    return *gradients(ctx.saved_tensors, ctx.options, d_out, d_lse), *[None] * (
+        len(ctx.needs_input_grad) - DIFFERENTIABLE
+    )
 
 
 def _differentiate_transformed(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -205,14 +149,6 @@ def _unplanned_gradient(ctx: Any) -> str | None:
     return next((name for name, is_planned in planned if needed[name] and not is_planned), None)
 
 
-def _gradients_by_op(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
-    *inputs, out, lse = ctx.saved_tensors
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    op = _TransformedBackward.apply if is_transformed() else torch.ops.attnhub.backward
-    found = op(*inputs, *ctx.options, out, lse, d_out, d_lse if ctx.options.lse_grad else None)
-    return [x if wanted else None for x, wanted in zip(found, _needed_gradients(ctx.options), strict=True)]
-
-
 class _TransformedAttention(torch.autograd.Function):
     """The forward op under torch.func, which cannot use the autograd formula that an op registers."""
 
@@ -225,8 +161,9 @@ class _TransformedAttention(torch.autograd.Function):
         return torch.ops.attnhub.forward(*arguments)
 
 
-class _TransformedBackward(_NoSecondDerivative):
+class _TransformedBackward(torch.autograd.Function):
     generate_vmap_rule = True
+    backward = staticmethod(refuse_second_derivative)
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -249,43 +186,32 @@ class _TransformedRead(_TransformedBackward):
         raise NotImplementedError("kvcache_attention is for inference, and has no gradient")
 
 
-def _cache(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _op_results(_dispatch.cache(*_split_cache(arguments)))
-
-
-def _cache_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _split_cache(arguments)
-    return _empty_results(tensors.q, tensors.v_cache, options.returns_lse)
-
-
-_SCHEMA_TYPES = {
-    Tensor: "Tensor", Tensor | None: "Tensor?", int | None: "SymInt?", float: "float", float | None: "float?",
-    bool: "bool", str: "str",
-}  # fmt: skip
-
-
-def _parameters(*groups: type, **overrides: str) -> str:
-    fields = [field for group in groups for field in get_type_hints(group).items()]
-    return ", ".join(f"{overrides.get(name, _SCHEMA_TYPES[kind])} {name}" for name, kind in fields)
-
-
 _library = torch.library.Library("attnhub", "DEF")
 
 
-def _define(name: str, schema: str, run: Any, shapes: Any) -> None:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+def _define(name: str, tuple_type: type, run: Any, shapes: Any, results: list[str], returns: int, **types: str) -> None:
+    hints = get_type_hints(tuple_type).items()
+    tensors = [f"{types.get(field, 'Tensor' if hint is Tensor else 'Tensor?')} {field}" for field, hint in hints]
+    parameters, returned = (
+        ", ".join([*tensors, *FIRST_SCHEMA, *results, *LATER_SCHEMA]),
+        ", ".join(["Tensor"] * returns),
+    )
+    tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
+    _library.define(f"{name}({parameters}) -> ({returned})", tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnhub::{name}", shapes, lib=_library)
 
 
-_RESULTS = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
-_GRADIENTS = ", ".join(["Tensor"] * _DIFFERENTIABLE)
-_WRITTEN = {"k_cache": "Tensor(a!)", "v_cache": "Tensor(b!)"}
-_define("forward", f"({_parameters(Tensors, Options)}) -> (Tensor, Tensor)", _forward, _forward_shapes)
-_define("backward", f"({_parameters(Tensors, Options)}, {_RESULTS}) -> ({_GRADIENTS})", _backward, _backward_shapes)
-_define("read_cache", f"({_parameters(CacheTensors, Options)}) -> (Tensor, Tensor)", _cache, _cache_shapes)
-_define(
-    "update_cache", f"({_parameters(CacheTensors, Options, **_WRITTEN)}) -> (Tensor, Tensor)", _cache, _cache_shapes
-)
+def _define_forward(name: str, tuple_type: type, **types: str) -> None:
+    _define(
+        name, tuple_type, lambda *arguments: _run(_call_of(arguments, tuple_type)),
+        lambda *arguments: _shapes(_call_of(arguments, tuple_type)), [], 2, **types,
+    )  # fmt: skip
+
+
+_define_forward("forward", Tensors)
+_define_forward("read_cache", CacheTensors)
+_define_forward("update_cache", CacheTensors, k_cache="Tensor(a!)", v_cache="Tensor(b!)")
+_define("backward", Tensors, _backward, _backward_shapes, _RESULTS, DIFFERENTIABLE)
 torch.library.register_autograd("attnhub::forward", _differentiate, setup_context=_setup_context, lib=_library)
-torch.library.register_autograd("attnhub::backward", _NoSecondDerivative.backward, lib=_library)
+torch.library.register_autograd("attnhub::backward", refuse_second_derivative, lib=_library)

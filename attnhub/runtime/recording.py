@@ -12,9 +12,9 @@ import torch
 
 from attnhub.call.reminder import Reminder
 from attnhub.call.torch_internals import in_backward_pass, is_profiling, switch_reader
-from attnhub.routing.decision import Decision
 
 if TYPE_CHECKING:
+    from attnhub.routing.decision import Decision
     from attnhub.runtime.timing_report import Timings
 
 _is_logging = switch_reader("ATTNHUB_LOG")
@@ -25,7 +25,7 @@ _logged: set[object] = set()
 
 class _Block(NamedTuple):
     thread: int
-    decisions: list[Decision]
+    decisions: list["Decision"]
     timings: "Timings | None"
 
 
@@ -36,7 +36,7 @@ _own_keys: ContextVar[tuple[object, ...]] = ContextVar("attnhub.record", default
 
 def record(
     *, timed: bool = False, save: str | os.PathLike[str] | None = None
-) -> contextlib.AbstractContextManager[list[Decision]]:
+) -> contextlib.AbstractContextManager[list["Decision"]]:
     """Collect the Decision of every call that this thread or asyncio task runs in the block, recomputations included.
 
     Args:
@@ -48,7 +48,7 @@ def record(
 
 
 @contextlib.contextmanager
-def _recording(timed: bool, save: str | os.PathLike[str] | None, reminder: Reminder) -> Iterator[list[Decision]]:
+def _recording(timed: bool, save: str | os.PathLike[str] | None, reminder: Reminder) -> Iterator[list["Decision"]]:
     from attnhub.routing import destination
     from attnhub.runtime.timing_report import Timings, save_calls
 
@@ -78,8 +78,8 @@ def is_watched() -> bool:
 
 
 @contextlib.contextmanager
-def watching(decision: Decision, pass_: str) -> Iterator[None]:
-    """Surrounds one pass of a call, when `is_watched()`."""
+def watching(decision: "Decision", device: torch.device, pass_: str) -> Iterator[None]:
+    """Surrounds one pass of a call."""
     own = [block for key in _own_keys.get() if (block := _open.get(key))]
     if not own and in_backward_pass():  # autograd runs a GPU's backward passes and recomputations on its own threads
         own = [block for block in list(_open.values()) if block.thread != threading.get_ident()]
@@ -88,17 +88,17 @@ def watching(decision: Decision, pass_: str) -> Iterator[None]:
             stack.enter_context(torch.profiler.record_function(f"attnhub {getattr(decision, pass_)} {pass_}"))
         for block in own:
             if block.timings:
-                stack.enter_context(block.timings.measuring(decision, pass_))
+                stack.enter_context(block.timings.measuring(decision, device, pass_))
         yield
     if pass_ == "forward":
         for block in own:
             block.decisions.append(decision)
         if _is_logging():
-            _log_once(decision)
+            _log_once(decision, device)
 
 
-def _log_once(decision: Decision) -> None:
-    key = decision._route.problem, decision._route.device, decision.forward, decision.backward
+def _log_once(decision: "Decision", device: torch.device) -> None:
+    key = decision.problem, device, decision.forward, decision.backward
     if key in _logged:
         return
     if len(_logged) >= _MAX_LOGGED:

@@ -10,8 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from attnhub.call.problem import Problem
-from attnhub.routing.decision import Decision
+from attnhub.call.problem import Problem, largest_in_bucket
+from attnhub.registry.vocabulary import features_of
+from attnhub.routing import stored
+from attnhub.routing.conversion import workload_of
+from attnhub.routing.decision import Decision, what_would_be_faster
 
 _BYTES_A_CALL = 100
 _THINNED_ABOVE_BYTES = 32 * 2**20
@@ -24,7 +27,7 @@ class _Call(NamedTuple):
 
 
 def _call_of(decision: Decision) -> _Call:
-    return _Call(decision._route.problem, decision.forward, decision.backward)
+    return _Call(decision.problem, decision.forward, decision.backward)
 
 
 def _ms_between(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
@@ -39,8 +42,8 @@ class Timings:
         self._readings: defaultdict[tuple[_Call, str], list[Callable[[], float]]] = defaultdict(list)
 
     @contextlib.contextmanager
-    def measuring(self, decision: Decision, pass_: str) -> Iterator[None]:
-        device, readings = decision._route.device, self._readings[_call_of(decision), pass_]
+    def measuring(self, decision: Decision, device: torch.device, pass_: str) -> Iterator[None]:
+        readings = self._readings[_call_of(decision), pass_]
         if device.type != "cuda":
             began = time.perf_counter()
             yield
@@ -56,9 +59,6 @@ class Timings:
             readings.append(partial(_ms_between, start, end))
 
     def report(self, decisions: list[Decision]) -> str:
-        from attnhub.registry.vocabulary import features_of
-        from attnhub.routing.advice import what_would_be_faster
-
         totals = {key: sum(read() for read in readings) for key, readings in self._readings.items() if readings}
         counts, examples = Counter(map(_call_of, decisions)), {_call_of(decision): decision for decision in decisions}
         lines = [f"attnhub: {len(decisions)} calls, {sum(totals.values()):.3f} ms"]
@@ -75,13 +75,10 @@ class Timings:
 
 
 def save_calls(decisions: list[Decision], path: Path) -> None:
-    from attnhub.routing import stored
-    from attnhub.routing.conversion import likeness, workload_of
-
-    seen = dict.fromkeys(decision._route.problem for decision in decisions)
+    seen = dict.fromkeys(decision.problem for decision in decisions)
     problems = [p for p in seen if not p.is_empty and p.dim and p.dim_v]
     # A packed call lists every length.
     size = sum(_BYTES_A_CALL + (p.batch * len(f"{p.seq_q},") if p.call == "packed" else 0) for p in problems)
     if size > _THINNED_ABOVE_BYTES:  # the tuner would measure only these
-        problems = list({likeness(p): p for p in problems}.values())
+        problems = list({largest_in_bucket(p): p for p in problems}.values())
     stored.save(stored.SavedCalls(calls=list(dict.fromkeys(map(workload_of, problems)))), path)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from attnhub.call.check_tensors import without_autocast
-from attnhub.call.check_values import first_seen_keys
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from ..support import cache
+from ..support.indices import first_seen_keys
 from ..support.large_lse import large_lse_bound, large_rows
 from .blocks import Blocks, part_of
 from .sequences import Cached, sequences_of

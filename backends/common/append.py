@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnhub.call.problem import cache_capacity
+from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 from .access import Rows, Span, head_pointer, rows_of, span_of

@@ -1,8 +1,9 @@
-"""A backend with the guards that its capability file does not waive."""
+"""A backend within the guards that its capability file does not waive."""
 
 import functools
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,22 @@ from .batch import Batch, Side
 _REFUSED = -2  # in place of the length of a bad sequence. Being negative, it is idle to a backend
 
 
+def guard(backend: Backend, record: Record, problem: Problem, device: torch.device) -> Backend:
+    """`backend` for calls like this one, with as little round it as they need."""
+    may_have_nan = not (problem.finite_padding or problem.is_empty)
+    if problem.call == "dense":
+        zeroes_key_range = problem.key_range and "nonfinite_key_range" not in record.tolerates
+        needs_guard = may_have_nan and (zeroes_key_range or problem.mask_shape or problem.left is not None)
+        return _DenseGuard(backend, zeroes_key_range) if needs_guard else backend
+    checks = device_checks(device)
+    if problem.call == "cache" and not problem.packed_queries:
+        return _CacheGuard(backend, record, checks) if checks and problem.batch else backend
+    copies = may_have_nan and problem.call == "packed"
+    if checks or (copies and (record.reads_neighbours or (problem.left is not None and not problem.equal_lengths))):
+        return _PackedGuard(backend, record, checks or plain, problem.deterministic, copies)
+    return _CheckedOffsets(backend)
+
+
 @functools.cache
 def device_checks(device: torch.device) -> ModuleType | None:
     """kernels.py or plain.py. None where the host has checked the values already."""
@@ -30,97 +47,133 @@ def device_checks(device: torch.device) -> ModuleType | None:
     return kernels
 
 
-class Guarded(Backend):
-    def __init__(self, backend: Backend, record: Record) -> None:
-        self._backend, self._tolerates, self._reads_neighbours = backend, record.tolerates, record.reads_neighbours
+class _DenseGuard(Backend):
+    def __init__(self, backend: Backend, zeroes_key_range: bool) -> None:
+        self._backend, self._zeroes_key_range = backend, zeroes_key_range
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        if problem.call == "dense":
-            return self._backend.forward(*self._dense_call(problem, tensors))
-        batch, tensors = self._packed_call(problem, tensors)
-        return _marked(self._backend.forward(problem, tensors), batch)
+        return self._backend.forward(*self._without_padding(problem, tensors))
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
     ) -> Gradients:
-        if problem.call == "dense":
-            shorter, tensors = self._dense_call(problem, tensors)
-            gradients = self._backend.backward(shorter, tensors, saved, d_out, d_lse)
-            count = problem.seq_k - shorter.seq_k
-            return padding.with_first_keys(gradients, problem, count) if count else gradients
-        batch, tensors = self._packed_call(problem, tensors)
-        if self._needs_finite_neighbours(problem):
+        shorter, tensors = self._without_padding(problem, tensors)
+        gradients = self._backend.backward(shorter, tensors, saved, d_out, d_lse)
+        count = problem.seq_k - shorter.seq_k
+        return padding.with_first_keys(gradients, problem, count) if count else gradients
+
+    def _without_padding(self, problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
+        if count := padding.keys_behind_window(problem):
+            problem, tensors = padding.without_first_keys(problem, tensors, count)
+        return problem, padding.with_unseen_keys_zeroed(problem, tensors, self._zeroes_key_range)
+
+
+class _CacheGuard(Backend):
+    def __init__(self, backend: Backend, record: Record, checks: ModuleType) -> None:
+        self._backend, self._checks, self._checks_itself = backend, checks, "bad_cache_indices" in record.tolerates
+
+    def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
+        if self._checks_itself:
+            if problem.page_size and problem.appends:  # a shared slot must be found before any is written
+                lengths = self._checks.check_cache(problem, tensors, None, REPORTED_LENGTH)
+                tensors = tensors._replace(cache_lengths=lengths)
+            return self._backend.cache(problem, tensors)
+        lengths = self._checks.check_cache(problem, tensors, None, _REFUSED)
+        out, lse, _ = self._backend.cache(problem, tensors._replace(cache_lengths=lengths))
+        is_refused = (lengths == _REFUSED)[:, None, None]
+        out.masked_fill_(is_refused[..., None], torch.nan)
+        return Forward(out, None if lse is None else lse.masked_fill_(is_refused, torch.nan))
+
+
+class _PackedGuard(Backend):
+    def __init__(
+        self, backend: Backend, record: Record, checks: ModuleType, is_deterministic: bool, copies: bool
+    ) -> None:
+        self._backend, self._checks, self._copies = backend, checks, copies
+        self._needs_finite_neighbours = copies and record.reads_neighbours
+        self._shortens = (
+            "long_deterministic_sequences" if is_deterministic else "long_sequences"
+        ) not in record.tolerates
+
+    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
+        batch, tensors = self._checked(problem, tensors)
+        return self._marked(self._backend.forward(problem, tensors), batch)
+
+    def backward(
+        self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
+    ) -> Gradients:
+        batch, tensors = self._checked(problem, tensors)
+        if self._needs_finite_neighbours:
             q, d_out = padding.finite_copies(batch, batch.offsets_q, tensors.q, d_out)
             tensors = tensors._replace(q=q)
         dq, dk, dv, _, d_sinks = self._backend.backward(problem, tensors, saved, d_out, d_lse)
         dq, dk, dv = dq.contiguous(), dk.contiguous(), dv.contiguous()
-        _mark(batch, (dq, dk, dv), None)
+        self._checks.mark(batch, (dq, dk, dv), None)
         return Gradients(dq, dk, dv, sinks=None if d_sinks is None else d_sinks.where(~batch.is_bad.any(), torch.nan))
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
-        checks = device_checks(tensors.q.device) if problem.batch else None
-        if tensors.cu_seqlens_q is not None:
-            batch = self._check_offsets(problem, _queries(problem, tensors.cu_seqlens_q), None)
-            tensors = tensors._replace(cu_seqlens_q=batch.offsets_q)
-            if checks:
-                tensors = tensors._replace(cache_lengths=checks.check_cache(problem, tensors, batch.is_bad, _REFUSED))
-            return _marked(self._backend.cache(problem, tensors), batch)
-        if checks and "bad_cache_indices" not in self._tolerates:
-            lengths = checks.check_cache(problem, tensors, None, _REFUSED)
-            out, lse, _ = self._backend.cache(problem, tensors._replace(cache_lengths=lengths))
-            is_refused = (lengths == _REFUSED)[:, None, None]
-            out.masked_fill_(is_refused[..., None], torch.nan)
-            return Forward(out, None if lse is None else lse.masked_fill_(is_refused, torch.nan))
-        if checks and problem.page_size and problem.appends:  # a shared slot must be found before any is written
-            tensors = tensors._replace(cache_lengths=checks.check_cache(problem, tensors, None, REPORTED_LENGTH))
-        return self._backend.cache(problem, tensors)
+        batch = self._checks.check_offsets(_queries(problem, tensors), None, self._shortens)
+        tensors = tensors._replace(cu_seqlens_q=batch.offsets_q)
+        if problem.batch:
+            tensors = tensors._replace(cache_lengths=self._checks.check_cache(problem, tensors, batch.is_bad, _REFUSED))
+        return self._marked(self._backend.cache(problem, tensors), batch)
 
-    def _dense_call(self, problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
-        if problem.finite_padding or problem.is_empty:
-            return problem, tensors
-        if count := padding.keys_behind_window(problem):
-            problem, tensors = padding.without_first_keys(problem, tensors, count)
-        by_key_range = problem.key_range and "nonfinite_key_range" not in self._tolerates
-        return problem, padding.with_unseen_keys_zeroed(problem, tensors, by_key_range)
-
-    def _packed_call(self, problem: Problem, tensors: Tensors) -> tuple[Batch, Tensors]:
-        assert tensors.cu_seqlens_q is not None and tensors.cu_seqlens_k is not None
-        queries = _queries(problem, tensors.cu_seqlens_q)
+    def _checked(self, problem: Problem, tensors: Tensors) -> tuple[Batch, Tensors]:
+        assert tensors.cu_seqlens_k is not None
+        queries = _queries(problem, tensors)
         keys = Side(tensors.cu_seqlens_k, problem.tokens_k, problem.seq_k, Fault.CU_SEQLENS_K, Fault.MAX_SEQLEN_K)
         if problem.equal_lengths:  # the backend relies on that, so the checked offsets must be one tensor too
-            fewer, shorter = (keys if keys[at] < queries[at] else queries for at in (1, 2))
+            fewer = keys if keys.tokens < queries.tokens else queries
+            shorter = keys if keys.longest < queries.longest else queries
             both = Side(queries.offsets, fewer.tokens, shorter.longest, fewer.bad_offsets, shorter.too_long)
-            batch = self._check_offsets(problem, both, None)
+            batch = self._checks.check_offsets(both, None, self._shortens)
         else:
-            batch = self._check_offsets(problem, queries, keys)
+            batch = self._checks.check_offsets(queries, keys, self._shortens)
         tensors = tensors._replace(cu_seqlens_q=batch.offsets_q, cu_seqlens_k=batch.offsets_k)
-        if not (problem.finite_padding or problem.is_empty):
+        if self._copies:
             tensors = padding.with_unseen_keys_zeroed(problem, tensors, by_key_range=False)
-        if self._needs_finite_neighbours(problem):
+        if self._needs_finite_neighbours:
             k, v = padding.finite_copies(batch, batch.offsets_k, tensors.k, tensors.v)
             tensors = tensors._replace(k=k, v=v)
         return batch, tensors
 
-    def _needs_finite_neighbours(self, problem: Problem) -> bool:
-        return self._reads_neighbours and not (problem.finite_padding or problem.is_empty)
-
-    def _check_offsets(self, problem: Problem, queries: Side, keys: Side | None) -> Batch:
-        offsets = queries.offsets
-        if checks := device_checks(offsets.device):
-            needed = "long_deterministic_sequences" if problem.deterministic else "long_sequences"
-            return checks.check_offsets(queries, keys, needed not in self._tolerates)
-        return Batch(offsets, (keys or queries).offsets, offsets.new_zeros(len(offsets) + 1, dtype=torch.bool))
+    def _marked(self, result: Forward, batch: Batch) -> Forward:
+        out, lse = result.out.contiguous(), None if result.lse is None else result.lse.contiguous()
+        self._checks.mark(batch, (out,), lse)
+        return Forward(out, lse, result.rng_state)
 
 
-def _queries(problem: Problem, offsets: Tensor) -> Side:
-    return Side(offsets, problem.tokens_q, problem.seq_q, Fault.CU_SEQLENS_Q, Fault.MAX_SEQLEN_Q)
+def _queries(problem: Problem, tensors: Any) -> Side:
+    return Side(tensors.cu_seqlens_q, problem.tokens_q, problem.seq_q, Fault.CU_SEQLENS_Q, Fault.MAX_SEQLEN_Q)
 
 
-def _mark(batch: Batch, results: Sequence[Tensor], lse: Tensor | None) -> None:
-    (device_checks(batch.is_bad.device) or plain).mark(batch, results, lse)
+class _CheckedOffsets(Backend):
+    """For offsets that the host has checked. All that is left is to fill the tokens outside them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def forward(self, problem: Problem, tensors: Any) -> Forward:
+        result = (self._backend.cache if problem.call == "cache" else self._backend.forward)(problem, tensors)
+        for span in _outside(tensors.cu_seqlens_q, problem.tokens_q):
+            result.out[span] = 0
+            if result.lse is not None:
+                result.lse[:, span] = -torch.inf
+        return result
+
+    cache = forward
+
+    def backward(
+        self, problem: Problem, tensors: Any, saved: Forward, d_out: Tensor, d_lse: Tensor | None
+    ) -> Gradients:
+        gradients = self._backend.backward(problem, tensors, saved, d_out, d_lse)
+        for x, offsets in zip(gradients, (tensors.cu_seqlens_q, *[tensors.cu_seqlens_k] * 2), strict=False):
+            assert x is not None
+            for span in _outside(offsets, len(x)):
+                x[span] = 0
+        return gradients
 
 
-def _marked(result: Forward, batch: Batch) -> Forward:
-    out, lse = result.out.contiguous(), None if result.lse is None else result.lse.contiguous()
-    _mark(batch, (out,), lse)
-    return Forward(out, lse, result.rng_state)
+def _outside(offsets: Tensor, tokens: int) -> Sequence[slice]:
+    ends = offsets.tolist()
+    return (slice(ends[0]), slice(ends[-1], None)) if ends[0] or ends[-1] < tokens else ()

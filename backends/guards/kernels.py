@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnhub.call.faults import Fault, fault_flags
-from attnhub.call.problem import cache_capacity
+from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 from ..common.access import span_of

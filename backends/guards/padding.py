@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from attnhub.call.check_values import locate_tokens
 from attnhub.plugin import Gradients, Problem, Tensors
 
 from ..support.additive import key_range_mask
+from ..support.indices import locate_tokens
 from ..support.layout import collapsed
 from .batch import Batch
 

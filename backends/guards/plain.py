@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnhub.call.check_values import bad_pages, new_counts, shared_slots
 from attnhub.call.faults import Fault, fault_flags
-from attnhub.call.problem import cache_capacity
+from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
+from ..support.indices import bad_pages, new_counts, shared_slots
 from .batch import Batch, Side
 
 

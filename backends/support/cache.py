@@ -6,9 +6,10 @@ The lengths, and the pages that are used, have been checked.
 import torch
 from torch import Tensor
 
-from attnhub.call.check_values import locate_tokens, new_slots
-from attnhub.call.problem import cache_capacity
+from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
+
+from .indices import locate_tokens, new_slots
 
 
 def key_counts(tensors: CacheTensors) -> Tensor:

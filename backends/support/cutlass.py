@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub.call.check_values import locate_tokens
 from attnhub.plugin import Backend, Forward, Gradients, Problem, Tensors
 
 from .additive import additive_scores, empty_rows, expanded, finite_lse
+from .indices import locate_tokens
 from .layout import aligned, packed_tight
 
 _LSE_MULTIPLE = 32

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub.call.check_values import first_seen_keys
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 
 from . import cache
 from .acceleration import triton_works
 from .additive import finite_lse
+from .indices import first_seen_keys
 from .layout import aligned, with_aligned_operands
 
 

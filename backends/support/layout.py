@@ -1,10 +1,17 @@
 """The one gate for tensor layouts: pass what kernels are tested on, and copy the rest."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from attnhub.call.problem import has_aligned_rows
 from attnhub.plugin import Tensors
+
+
+def has_aligned_rows(x: Tensor) -> bool:
+    """Whether the last axis is contiguous and every row starts on 16 bytes, as most kernels need."""
+    strides = x.stride()
+    return strides[-1] == 1 and 0 not in strides and not (math.gcd(*strides[:-1]) * x.itemsize | x.data_ptr()) % 16
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from attnhub.call.inputs import CacheTensors, Options, Tensors
-from attnhub.call.problem import describe, describe_cache
-from attnhub.plugin import Backend
+from attnhub.call.arguments import DEFAULT_OPTIONS
+from attnhub.call.check_calls import describe
+from attnhub.call.inputs import CheckedCall
+from attnhub.plugin import Backend, CacheTensors, Tensors
 
-_PLAIN = Options("", scale=None, left=None, right=None, softcap=None, returns_lse=True)
+_PLAIN = DEFAULT_OPTIONS | {"returns_lse": True, "max_seqlen_q": 16, "max_seqlen_k": 16}
 
 
 def try_call(
@@ -19,7 +20,7 @@ def try_call(
     q, v = (torch.zeros((*shape, width), dtype=dtype, device=device) for width in (dim, dim_v or dim))
     offsets = torch.arange(0, 17, 16, dtype=torch.int32, device=device) if packed else None
     tensors = Tensors(q, q, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    problem = describe(tensors, _PLAIN._replace(**options))
+    problem = describe(CheckedCall("packed" if packed else "dense", tensors, _PLAIN | options))
     saved = backend.forward(problem, tensors)
     if backward:
         backend.backward(problem, tensors, saved, saved.out, None)
@@ -33,4 +34,4 @@ def try_cache_call(backend: Backend, device: torch.device, dtype: torch.dtype, d
     cache = torch.zeros((1, 16, 2, dim), dtype=dtype, device=device)
     lengths = torch.ones(1, dtype=torch.int32, device=device)
     tensors = CacheTensors(cache[:, :1], cache, cache, lengths, page_table=lengths[None] - 1 if paged else None)
-    backend.cache(describe_cache(tensors, _PLAIN), tensors)
+    backend.cache(describe(CheckedCall("cache", tensors, _PLAIN)), tensors)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from attnhub.call.faults import REPORTED_LENGTH, fault_flags
-from attnhub.call.problem import cache_capacity
+from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Forward, Problem, Tensors
 
 from ..common.access import Rows, Span, head_pointer, lse_offset, rows_of, span_of

@@ -13,10 +13,10 @@ from attnhub.api.explain import checked_call
 from attnhub.backends.guards import backend as guards
 from attnhub.backends.guards import kernels, plain
 from attnhub.backends.guards.batch import Side
-from attnhub.call import check_values as values
 from attnhub.call import faults
 from attnhub.conformance.oracle import reference
 from attnhub.registry.records import registry
+from attnhub.runtime import plan, plan_cache
 from tests.support.helpers import DEVICE, run_python
 from tests.support.holding import ON_CPU, in_both_passes, ints, offsets, on, operands, randn, unless_its_record_refuses
 
@@ -28,10 +28,11 @@ def as_on_a_gpu(monkeypatch):
     """Under the interpreter the kernels are slow, so `test_the_kernels_agree_*` stand for them."""
     torch.manual_seed(0)
     if ON_CPU:
-        monkeypatch.setattr(values, "check_packed", lambda *_: None)
-        monkeypatch.setattr(values, "check_cache", lambda *_: None)
+        monkeypatch.setattr(plan, "_VALUE_CHECKS", {})
         monkeypatch.setattr(guards, "device_checks", lambda device: plain)
+    plan_cache.clear()
     yield
+    plan_cache.clear()
     reported()
 
 

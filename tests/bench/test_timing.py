@@ -68,7 +68,7 @@ SINKS = {"seq": 32, "sinks": True, "window": (3, 0)}
     ],
 )
 def test_a_direct_call_uses_the_packages_own_names(name, home, fields, function, expected, stage, monkeypatch):
-    monkeypatch.setattr(direct.selector, "select", lambda *_: None)
+    monkeypatch.setattr(direct.Router, "route", lambda *_: None)
     source = f"def flash_attn_{function}(q, k, v, **keywords): return set(keywords), None"
     stage.install({"flash_attn/__init__.py": "", "flash_attn_3/__init__.py": "", f"{home}.py": source})
     call = Workload(heads=(2, 2), dim=16, **fields).make(CPU)

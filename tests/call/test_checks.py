@@ -158,7 +158,7 @@ def test_a_bad_dense_call(changes, error, words, spy):
 def test_a_bad_packed_call(changes, error, words, spy):
     with pytest.raises(error, match=words):
         attnhub.varlen_attention(**packed(**changes))
-    assert not spy.calls
+    assert set(spy.calls) <= {"probe"}
 
 
 @pytest.mark.parametrize(("changes", "error", "words"), BAD_SCALARS + BAD_CACHED)

@@ -37,7 +37,7 @@ def in_a_backward_pass(ask, **keywords):
 
 
 def is_plain(x):
-    return _internals.is_plain_eager([x])
+    return not _internals.is_intercepted() and _internals.are_ordinary([x])
 
 
 def test_the_environment_is_read_live(monkeypatch):
@@ -50,7 +50,8 @@ def test_the_environment_is_read_live(monkeypatch):
 
 
 def test_ordinary_tensors_are_plain_and_subclasses_are_not():
-    assert _internals.is_plain_eager([X, torch.nn.Parameter(X), None])
+    assert is_plain(X) and _internals.are_ordinary([torch.nn.Parameter(X), None])
+    assert not is_plain(torch._neg_view(X))
     assert not is_plain(Wrapped(X))
 
 
@@ -132,11 +133,21 @@ def test_views_are_told_from_their_bases():
     assert _internals.is_view(X[:1]) and not _internals.is_view(X) and not _internals.is_view(X[:1].detach())
 
 
-def test_autocast_and_forward_mode_are_ambient_effects():
-    assert not _internals.has_ambient_effects()
-    for context in torch.autocast("cpu"), forward_ad.dual_level():
-        with context:
-            assert _internals.has_ambient_effects()
+def test_the_ambient_modes_are_read_live():
+    assert _internals.ambient_modes(X) == (True, False, None)
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        assert _internals.ambient_modes(X) == (False, False, torch.float16)
+        assert _internals.ambient_modes(X.to("meta"))[2] is None
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert _internals.ambient_modes(X)[1]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_forward_mode_is_noticed():
+    with forward_ad.dual_level():
+        assert not is_plain(X)
 
 
 def test_the_profiler_is_noticed():

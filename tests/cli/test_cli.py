@@ -96,7 +96,7 @@ def test_every_flag_of_explain_reaches_the_call(command, monkeypatch, flags, exp
     decisions, explain = [], attnhub.explain
     monkeypatch.setattr(attnhub, "explain", lambda *a, **k: decisions.append(explain(*a, **k)) or decisions[0])
     assert command(f"explain --gpu h100 {flags}").status == 0
-    assert {name: getattr(decisions[0]._route.problem, name) for name in expected} == expected
+    assert {name: getattr(decisions[0].problem, name) for name in expected} == expected
 
 
 def test_a_call_that_the_chosen_backend_refuses_exits_with_its_reasons(command):

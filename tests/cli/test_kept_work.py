@@ -6,6 +6,7 @@ import signal
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,6 @@ from attnhub.registry import files
 from attnhub.registry.targets import resolve
 from attnhub.registry.workloads import Workload
 from attnhub.routing import stored, tables
-from attnhub.routing.decision import moved
 from attnhub.runtime import timing_report as timings
 from tests.support.helpers import ints, qkv, run_python
 
@@ -185,7 +185,7 @@ class TestRecord:
             first = decisions.pop()
             for longest in range(100, 100 + count):
                 sizes = {"batch": 2000, "seq_q": longest, "seq_k": longest, "tokens_q": 50_000, "tokens_k": 50_000}
-                decisions.append(moved(first, first._route.problem._replace(**sizes)))
+                decisions.append(replace(first, problem=first.problem._replace(**sizes)))
         return [
             (len(call.lengths), max(call.lengths)) for call in stored.load(Path("calls.json"), stored.SavedCalls).calls
         ]

@@ -89,7 +89,7 @@ def test_the_cases_run_everything_that_is_declared(backend):
                 decision = attnhub.explain(inputs.q, inputs.k, inputs.v, **inputs.keywords, backend=backend)
             except attnhub.UnsupportedError:
                 continue
-            problem = decision._route.problem
+            problem = decision.problem
             if not problem.is_empty:
                 covered[pass_] |= {problem.call, str(problem.dtype).removeprefix("torch."), *features_of(problem)}
     status = attnhub.capabilities(DEVICE).backends[backend]

@@ -308,7 +308,7 @@ def run_and_count_scores(order):
     with attnhub.record() as decisions:
         ring_attention(q, q, q, order=order, causal=True)
     assert {(d.forward, d.backward) for d in decisions} == {("sdpa-cpu", "sdpa-cpu")}  # it takes no LSE gradient
-    problems = [decision._route.problem for decision in decisions]
+    problems = [decision.problem for decision in decisions]
     return sum(p.seq_q * (p.seq_q + 1) // 2 if p.right == 0 else p.seq_q * p.seq_k for p in problems)
 
 
@@ -343,8 +343,8 @@ def run_and_trace_the_ring():
         return run
 
     q = torch.randn(1, 8, 2, 8, requires_grad=True)
-    kernels = {name: traced(getattr(_ring._dispatch, name)) for name in ("forward", "backward")}
-    with mock.patch.object(_ring, "Handover", Traced), mock.patch.multiple(_ring._dispatch, **kernels):
+    kernels = {name: traced(getattr(_ring.Plan, name)) for name in ("forward", "backward")}
+    with mock.patch.object(_ring, "Handover", Traced), mock.patch.multiple(_ring.Plan, **kernels):
         out = ring_attention(q, q, q, order="contiguous")
         assert all(x() is None for x in received)
         events.append(" ")

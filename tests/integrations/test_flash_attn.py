@@ -97,7 +97,7 @@ def test_return_attn_probs_gives_the_lse_with_its_true_gradient(form):
 def test_dropout_and_determinism_reach_the_backend(form):
     with attnhub.record() as decisions:
         FORMS[form](*inputs_for(form)[0], 0.25, None, False, (-1, -1), 0.0, None, True)
-    problem = decisions[0]._route.problem
+    problem = decisions[0].problem
     assert (problem.dropout_p, problem.deterministic) == (0.25, True)
 
 

@@ -34,7 +34,7 @@ def matches_torch(*arguments, torch_mask=None, **keywords):
     assert_close(out, truth)
     assert_close(*(torch.autograd.grad(x, leaves, d_out, materialize_grads=True) for x in (out, truth)))
     (decision,) = decisions
-    return decision._route.problem
+    return decision.problem
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -99,7 +99,7 @@ def test_autocast_casts_the_mask_as_torch_does():
     with torch.autocast("cpu", torch.bfloat16), attnhub.record() as decisions:
         out, expected = scaled_dot_product_attention(q, k, v, mask), torch_sdpa(q, k, v, mask)
     assert_close(out, expected)
-    assert decisions[0]._route.problem.bias_dtype == torch.bfloat16
+    assert decisions[0].problem.bias_dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def compare(ours, eager, inputs, live=None, eager_inputs=None):
         actual = results(ours, inputs, live)
     assert_matches(actual, results(eager, eager_inputs or inputs, live))
     assert decisions
-    return [decision._route.problem for decision in decisions]
+    return [decision.problem for decision in decisions]
 
 
 def documents_apart(name, ids, positions):
@@ -191,7 +191,7 @@ def test_an_encoder_gives_each_packed_document_what_it_gets_alone(name, way, com
         out = torch.compile(ours, fullgraph=True, backend="eager", disable=not compiled)(**inputs)[0]
     assert_matches([out], [each_alone(eager, inputs)])
     if name != "splinter" or not compiled:  # it makes a mask of ones, which compiled code cannot read
-        assert [decision._route.problem.call for decision in decisions] == ["packed"] * 2
+        assert [decision.problem.call for decision in decisions] == ["packed"] * 2
 
 
 def test_a_packed_encoder_recomputes_with_its_documents():
@@ -237,7 +237,7 @@ def test_padding_is_declared_finite():
     ours, _ = pair("llama")
     with attnhub.record() as decisions:
         ours(**inputs), ours(**packed_inputs("offsets"))
-    assert [decision._route.problem.finite_padding for decision in decisions] == [True] * 4
+    assert [decision.problem.finite_padding for decision in decisions] == [True] * 4
 
 
 def test_positions_that_are_refilled_in_place_are_read_again():
@@ -289,7 +289,7 @@ def test_dropout_applies_in_training_only():
     for training in (True, False):
         with attnhub.record() as decisions:
             ours.train(training)(tokens())
-        assert {decision._route.problem.dropout_p for decision in decisions} == {0.25 * training}
+        assert {decision.problem.dropout_p for decision in decisions} == {0.25 * training}
 
 
 def test_chunked_attention_is_served_as_a_dense_mask():
@@ -333,7 +333,7 @@ def test_a_layer_made_only_for_eager_attention_is_not_causal_without_a_mask():
     inputs = {"input_ids": tokens(), "pixel_values": torch.randn(2, 3, 8, 8)}
     with attnhub.record() as decisions:
         assert_matches([ours(**inputs).image_features], [eager(**inputs).image_features])
-    assert {decision._route.problem.right for decision in decisions} == {None}
+    assert {decision.problem.right for decision in decisions} == {None}
 
 
 def generated(model, **inputs):
@@ -351,7 +351,7 @@ def test_generate_matches_eager(name, kind, length, cache, device):
         assert_matches(generated(ours, **inputs, cache_implementation=cache), generated(eager, **inputs))
     assert len(decisions) >= 12
     if kind != "holes" and name != "t5":
-        assert all(decision._route.problem.mask_shape is None for decision in decisions)
+        assert all(decision.problem.mask_shape is None for decision in decisions)
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -408,7 +408,7 @@ def test_a_compiled_decoding_step_is_one_graph(device):
     with attnhub.record() as decisions:
         assert_matches(generated(ours, **inputs, cache_implementation="static"), generated(eager, **inputs))
     assert len(graphs) == 1
-    assert decisions[-1]._route.problem.call == "cache"
+    assert decisions[-1].problem.call == "cache"
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from attnhub.registry.records import registry
 from tests.support.helpers import ints, meta_qkv, qkv, run_python
 
 CPU = torch.device("cpu")
-BUILD_ERROR = RuntimeError("at line 3:\n  some source\nout of resource: shared memory")
+BUILD_ERROR = pytest.importorskip("triton").OutOfResources(300_000, 227_000, "shared memory")
 
 
 FA2 = """

@@ -81,7 +81,7 @@ def test_each_task_records_only_its_own_calls_and_recomputations():
     async def recorded(seq):
         with attnhub.record() as decisions:
             await unrecorded(seq)
-        return [decision._route.problem.seq_q for decision in decisions]
+        return [decision.problem.seq_q for decision in decisions]
 
     assert together(recorded(5), unrecorded(6), recorded(7)) == [[5] * 4, None, [7] * 4]
 

@@ -13,9 +13,10 @@ from attnhub.bench.grid import default_grid
 from attnhub.registry import files
 from attnhub.registry.targets import resolve
 from attnhub.registry.workloads import Workload, load_suite
-from attnhub.routing import planning, stored, tables
+from attnhub.routing import history, stored, tables
 from attnhub.routing.conversion import problem_of, workload_of
 from attnhub.routing.estimate import Estimator, coordinates
+from attnhub.runtime import plan_cache
 from tests.support.helpers import ROOT, meta_qkv, qkv, run_python
 
 CPU = torch.device("cpu")
@@ -29,7 +30,6 @@ FORMAT_1 = """{"format": 1, "gpu": {"name": "CPU", "vendor": "other", "architect
 
 @pytest.fixture
 def stage(stage, monkeypatch):
-    monkeypatch.setattr(planning, "_plans_made", type(planning._plans_made)())
     return stage
 
 
@@ -157,11 +157,18 @@ class TestPlanning:
         assert [route(grad=False)[0] for _ in range(4)] == ["left", "left", "planner", "planner"]
         assert attnhub.explain(*qkv()).forward == "planner"
 
-    def test_a_shape_that_has_moved_keeps_one_decision(self):
+    def test_a_shape_that_has_moved_stays_when_its_plan_is_evicted(self):
+        assert [route(grad=False)[0] for _ in range(history.REPEATS)][-1] == "planner"
+        plan_cache.clear()
+        assert route(grad=False)[0] == "planner"
+
+    def test_compiled_training_counts_only_its_forward_passes(self):
+        torch.compiler.reset()
+        attend = torch.compile(attnhub.attention, fullgraph=True, backend="aot_eager")
         with attnhub.record() as decisions:
-            for _ in range(planning.REPEATS + 1):
-                attnhub.attention(*qkv())
-        assert decisions[-1].forward == "planner" and decisions[-1] is decisions[-2]
+            for _ in range(history.REPEATS):
+                attend(*qkv(grad=True)).sum().backward()
+        assert [decision.forward for decision in decisions] == ["left", "left", "planner"]
 
     def test_each_near_length_counts_its_own_calls_whether_recorded_or_not(self, planner):
         for seq in 33, 34, 35, 36, 34, 35:
@@ -180,11 +187,11 @@ class TestPlanning:
 
     def test_changing_lengths_plan_only_the_first_few(self):
         routes = [{route(seq, grad=False)[0] for _ in range(8)} for seq in range(20, 30)]
-        assert routes == [{"left", "planner"}] * planning.FREE_PLANS + [{"left"}] * (10 - planning.FREE_PLANS)
+        assert routes == [{"left", "planner"}] * history.FREE_PLANS + [{"left"}] * (10 - history.FREE_PLANS)
 
     def test_a_shape_that_stays_earns_its_plan(self):
-        for seq in range(20, 20 + planning.FREE_PLANS):
-            for _ in range(planning.REPEATS):
+        for seq in range(20, 20 + history.FREE_PLANS):
+            for _ in range(history.REPEATS):
                 route(seq, grad=False)
         found = [route(24, grad=False)[0] for _ in range(60)]
         assert set(found[:45]) == {"left"} and set(found[55:]) == {"planner"}  # 20 us a call against 1 ms

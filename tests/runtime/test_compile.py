@@ -250,7 +250,7 @@ def test_the_global_deterministic_switch_is_honoured():
             function(*qkv())
         finally:
             torch.use_deterministic_algorithms(False)
-    assert [decision._route.problem.deterministic for decision in decisions] == [False, True]
+    assert [decision.problem.deterministic for decision in decisions] == [False, True]
 
 
 def test_autocast_is_honoured():
@@ -314,7 +314,7 @@ def test_a_checkpoint_around_compiled_code_repeats_the_mask_and_the_backend():
 
     with attnhub.record() as decisions:
         assert_backward_uses_the_forward_mask(forced)
-    assert [(decision.forward, decision.basis) for decision in decisions] == [("sdpa-chunked", "forced")] * 2
+    assert [decision.forward for decision in decisions] == ["sdpa-chunked"] * 2
 
 
 @pytest.mark.parametrize("compiles", [False, True])

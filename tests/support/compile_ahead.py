@@ -28,7 +28,7 @@ from attnhub.plugin import Forward, Gradients
 from attnhub.registry import probing
 from attnhub.registry.records import registry
 from attnhub.registry.targets import resolve
-from attnhub.routing.eligibility import Demand, objections
+from attnhub.routing.eligibility import Requirements, unsupported_reasons
 
 _BARE = Case(queries=(1024,), heads=4, kv_heads=2, causal=True, return_lse=False)
 _BANDED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
@@ -170,9 +170,9 @@ def problem_of(case):
 
 def declared_passes(name, architecture, case):
     """The passes of the case that the backend's record promises on this architecture."""
-    record, demand = registry().records[name], Demand(problem_of(case))
+    record, demand = registry().records[name], Requirements(problem_of(case))
     limits = probing.declared(name, resolve(architecture)).limits
-    return [p for p in ("forward", "backward") if not any(objections(record, limits, demand, p, forced=True))]
+    return [p for p in ("forward", "backward") if not any(unsupported_reasons(record, limits, demand, p, forced=True))]
 
 
 def _launch_declared(name, architecture, case):
@@ -219,7 +219,7 @@ def build_guards(architecture, case):
 
     idle = mock.Mock(forward=results, cache=results, backward=lambda problem, tensors, *_: Gradients(*tensors[:3]))
     with compiling_for(architecture) as built, mock.patch.object(guards, "device_checks", lambda device: kernels):
-        launch_case(guards.Guarded(idle, registry().records["fa2"]), case)
+        launch_case(guards.guard(idle, registry().records["fa2"], problem_of(case), None), case)
     return {kernel.name for kernel in built}
 
 

@@ -10,18 +10,12 @@ import torch
 
 from attnhub.backends.chunked.backend import Chunked
 from attnhub.plugin import Found
-from attnhub.registry import targets
+from attnhub.registry import probing, targets
 from attnhub.registry.records import fallback, registry
-from attnhub.routing import selector
-from attnhub.runtime import dropout as recomputation
+from attnhub.routing import choice, history, ranking, tables
+from attnhub.runtime import dropout, plan_cache
 
 _THIRD_PARTIES = ("flash_attn", "flash_attn_interface", "flash_attn_3", "flash_attn_config", "xformers")
-_MEMORIES = (
-    (selector, "_failures"),
-    (selector, "_warned_of_slow_path"),
-    (recomputation, "_runs"),
-    (recomputation, "_forgotten"),
-)
 _ADAPTERS = (
     "attnhub.backends.adapters.fa2",
     "attnhub.backends.adapters.fa3",
@@ -97,8 +91,6 @@ def staged(folder):
     before = set(_third_party_modules())
     forget_routing()
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in _MEMORIES:
-            patch.setattr(module, name, type(getattr(module, name))())
         yield Stage(patch, folder)
     for name in set(_third_party_modules()) - before:
         del sys.modules[name]
@@ -106,12 +98,12 @@ def staged(folder):
 
 
 def forget_routing():
-    selector.shortcuts.clear()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("attnhub.routing.") or name == "attnhub.registry.probing":
-            for member in vars(module).values():
-                if hasattr(member, "cache_clear") and member.__module__ == name:
-                    member.cache_clear()
+    """As in a new process, but for the capability files."""
+    history.forget()
+    dropout.forget()
+    plan_cache.clear()
+    for cached in probing.declared, probing.installed, choice.parse, ranking.default_order, tables._measurements:
+        cached.cache_clear()
 
 
 def _third_party_modules():

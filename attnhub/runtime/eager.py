@@ -1,0 +1,97 @@
+"""The way of every call: to its plan in eager mode, or to the torch ops when something must see them.
+
+The ops run the same plans. An eager call skips them, since the dispatcher would add some 40 microseconds.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from attnhub.call import check_scalars
+from attnhub.call.arguments import TUPLE_OF
+from attnhub.call.check_calls import check_call, refuse_tangents
+from attnhub.call.inputs import CallKind, Tensors
+from attnhub.call.problem import Problem
+from attnhub.call.sizes import Bounds
+from attnhub.call.torch_internals import are_ordinary, direct_apply, is_batched_gradient, is_intercepted
+from attnhub.plugin import Forward
+from attnhub.routing.backend_scope import choice_in_force
+from attnhub.runtime import ops
+from attnhub.runtime.plan_cache import plan_for
+
+if TYPE_CHECKING:
+    from attnhub.runtime.plan import Plan
+
+_new_tuple = tuple.__new__  # a NamedTuple's own constructor is a Python function
+
+
+def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bounds, backend: Any) -> Sequence[Any]:
+    """The output and the LSE, first in a sequence. The tuples are in the orders that call/arguments.py gives."""
+    if scalars[1] is not None:  # the window: a list cannot be part of a key, and (5.0, 0) would equal (5, 0) there
+        scalars = scalars[0], check_scalars.window("window", scalars[1]), *scalars[2:]
+    choice = choice_in_force(backend)
+    found = None if is_intercepted() else plan_for(kind, tensors, scalars, bounds, choice)
+    if found is None:
+        return ops.attend(check_call(kind, tensors, scalars, bounds, choice)[0])
+    plan, problem = found
+    tensors = _new_tuple(TUPLE_OF[kind], tensors if plan.conversions is None else plan.conversions.apply(tensors))
+    if problem.dropout_p:
+        tensors = ops.seeded(tensors)
+    if not problem.grad:
+        return plan.forward(problem, tensors)
+    differentiable = tensors[: ops.DIFFERENTIABLE if problem.bias_grad or problem.sinks_grad else 3]
+    results = _apply((plan, problem, tensors), *differentiable)
+    return results if problem.returns_lse else (results, None)
+
+
+class _EagerAttention(torch.autograd.Function):
+    """Every input and output costs autograd time, so it sees only those that the call needs."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple["Plan", Problem, Tensors], *_differentiable: Tensor | None) -> Any:
+        plan, problem, tensors = call
+        out, lse, rng_state, plan = plan.forward(problem, tensors)
+        ctx.call = plan, problem, rng_state
+        ctx.save_for_backward(*tensors, out, lse)
+        if not problem.returns_lse:
+            return out
+        ops.declare_lse(ctx, lse, problem.lse_grad)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        plan, problem, rng_state = ctx.call
+        incoming = d_out, d_lse
+        if is_intercepted() or not are_ordinary(incoming) or any(map(is_batched_gradient, incoming)):
+            refuse_tangents(incoming)
+            # A raw kernel cannot read a wrapped gradient. The op unwraps it, but may pick a backend with another mask.
+            if not problem.dropout_p:
+                options = plan.options | {"max_seqlen_q": problem.seq_q, "max_seqlen_k": problem.seq_k}
+                return None, *ops.gradients(ctx.saved_tensors, options, d_out, d_lse)
+            d_out, d_lse = (None if x is None else _unwrapped(x) for x in incoming)
+        *inputs, out, lse = ctx.saved_tensors
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        arguments = problem, Tensors(*inputs), Forward(out, lse, rng_state), d_out, d_lse
+        if not torch.is_grad_enabled():
+            return None, *plan.backward(*arguments)
+        return None, *_DifferentiableOnce.apply((plan, arguments), d_out, d_lse, *inputs[: ops.DIFFERENTIABLE])
+
+
+_apply = direct_apply(_EagerAttention)
+
+
+class _DifferentiableOnce(torch.autograd.Function):
+    """The backward pass under `create_graph=True`. Gradients that looked constant would give a silent zero."""
+
+    backward = staticmethod(ops.refuse_second_derivative)
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple["Plan", Any], *_differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, arguments = call
+        return tuple(plan.backward(*arguments))
+
+
+def _unwrapped(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
