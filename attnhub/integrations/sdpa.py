@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from attnhub.call.errors import UnsupportedError, warn
+from attnhub.call.errors import UnsupportedError
+from attnhub.call.reminder import Reminder
 from attnhub.call.torch_internals import TORCH_SDPA, function_modes, is_sdpa_pinned
 from attnhub.integrations.encoder import keep_padding_zero
 from attnhub.integrations.sdpa_function import scaled_dot_product_attention
@@ -24,25 +25,20 @@ class patch_sdpa:
     checkpointing, call `backward()` in the block too.
     """
 
-    _is_unused = False
-
     def __init__(self) -> None:
-        self._mode = _Redirection()
+        self._mode, self._reminder = _Redirection(), None
         if not torch.compiler.is_compiling():
-            self._is_unused = True
+            self._reminder = Reminder("attnhub.patch_sdpa()")
             keep_padding_zero(_is_the_only_mode)
 
     def __enter__(self) -> Self:
-        self._is_unused = False
+        if self._reminder is not None:
+            self._reminder.cancel()
         self._mode.__enter__()
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._mode.__exit__(kind, error, traceback)
-
-    def __del__(self) -> None:
-        if self._is_unused:
-            warn("patch_sdpa() did nothing, since it was never entered: write `with patch_sdpa():`", RuntimeWarning)
 
 
 def _is_the_only_mode() -> bool:

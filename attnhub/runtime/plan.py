@@ -132,8 +132,8 @@ class Plan:
 
     def current(self, problem: Problem) -> "Plan":
         """The plan that this shape has moved to, or else this one."""
-        is_planned = self._better and history.is_planned(problem, self._router.target, self.options["choice"])
-        return self._better if self._better and is_planned else self
+        key = problem, self._router.target, self.options["choice"]
+        return self._better if self._better and history.is_planned(*key) else self
 
     @contextlib.contextmanager
     def _surroundings(self, problem: Problem, pass_: str) -> Iterator[None]:

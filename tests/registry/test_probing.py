@@ -323,7 +323,7 @@ def test_a_backward_kernel_that_fails_hands_over(compiles, stage):
 @pytest.mark.parametrize("keywords", [{"backend": "mine"}, {"dropout_p": 0.5}])
 def test_a_backward_kernel_that_nothing_may_replace_raises_its_own_error(keywords, stage):
     stage.add_backend("mine", {"backward": BUILD_ERROR})
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises(type(BUILD_ERROR)) as caught:
         attnhub.attention(*qkv(grad=True), **keywords).sum().backward()
     assert caught.value is BUILD_ERROR
 
