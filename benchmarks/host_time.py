@@ -1,4 +1,4 @@
-"""What a call costs on the host: a tiny call, and runs of calls whose lengths never repeat.
+"""What a call costs on the host: tiny calls of each kind, and runs of calls whose lengths never repeat.
 
     python benchmarks/host_time.py
 
@@ -78,11 +78,42 @@ def compare_new_lengths(batch: int, shortest: int, longest: int, heads: tuple[in
     compare(f"{CALLS} new lengths from {shortest} to {longest}, {shape}, ms in all", rounds, 1e3)
 
 
+def other_calls() -> dict[str, Callable[[], object]]:
+    q, k, v = random_operands(2, 64, (4, 4), 64)
+    leaves, step = random_operands(2, 64, (4, 4), 64, grad=True), q[:, :1].clone()
+    offsets, lengths, table = (
+        torch.tensor(values, dtype=torch.int32, device="cuda") for values in ([0, 50, 128], [9, 60], [[0], [1]])
+    )
+    packed, heads_first = ([x.flatten(0, 1) for x in (q, k, v)], [x.transpose(1, 2) for x in (q, k, v)])
+    paged = partial(attnhub.kvcache_attention, step, k, v, cache_lengths=lengths, page_table=table)
+    return {
+        "forward and backward": lambda: torch.autograd.grad(attnhub.attention(*leaves, causal=True), leaves, q),
+        "packed": partial(attnhub.varlen_attention, *packed, offsets, offsets, 78, 78, causal=True),
+        "paged cache": paged,
+        "paged cache with an append": partial(paged, k_new=step, v_new=step),
+        "under autocast": torch.autocast("cuda", torch.bfloat16)(partial(attnhub.attention, q, k, v, causal=True)),
+        "SDPA drop-in": partial(attnhub.scaled_dot_product_attention, *heads_first, is_causal=True),
+    }
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e6 / CALLS
+
+
 def main() -> None:
     print(torch.cuda.get_device_name())
     for grad in False, True:
         calls = [random_operands(1, 64, (4, 4), 64, grad)] * CALLS
         compare(f"B1 S64 H4 D64, {'with' if grad else 'no'} gradients, us a call", [calls] * 16, 1e6 / CALLS)
+    with torch.autograd.set_multithreading_enabled(False):
+        for name, call in other_calls().items():
+            times = [microseconds(call) for _ in range(ROUNDS)][1:]
+            print(f"B2 S64 H4 D64, {name}, us a call: attnhub {statistics.median(times):.1f}")
     compare_new_lengths(1, 512, 8192, (32, 8), 128)
     compare_new_lengths(1, 64, 2048, (32, 8), 128)
     compare_new_lengths(4, 64, 2048, (12, 12), 64)
