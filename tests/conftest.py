@@ -1,9 +1,15 @@
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each core has a worker already. numpy and torch read this as they load, here and in the tests' own processes.
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -46,7 +52,19 @@ def _shared_gpu():
         torch.cuda.empty_cache()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="without a GPU, also run the tests marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if HAS_GPU:
+        return
     for item in items:
-        if "gpu" in item.keywords and not HAS_GPU:
+        if "gpu" in item.keywords:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch and transformers imported

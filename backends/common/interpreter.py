@@ -3,10 +3,12 @@
 The interpreter keeps bfloat16 as raw 16-bit integers and does integer arithmetic on them, truncates where a GPU
 rounds, rounds twice in a fused multiply-add, gives a dot product other last bits in another tile, broadcasts a
 comparison of scalars as integers (which 3.9 refuses as a mask), and in 3.6 cannot take a loop bound from a tensor
-under numpy 2.4. All its private names are used here alone.
+under numpy 2.4. It also spends most of its time on work that has no effect, which is left out. All its private names
+are used here alone.
 """
 
 import contextlib
+import dataclasses
 import threading
 import warnings
 from collections.abc import Iterator
@@ -36,7 +38,8 @@ def _round_to_bfloat16(data: Any) -> Any:
 @contextlib.contextmanager
 def repaired() -> Iterator[None]:
     cast, splat = _Builder.cast_impl, _Builder.create_splat
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    builder, patched = interpreter.interpreter_builder, dict[str, Any]()
 
     def new_cast(self: Any, x: Any, dtype: Any, *_rounding: Any) -> Any:
         x = _widen(x)
@@ -58,6 +61,14 @@ def repaired() -> Iterator[None]:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def patch_language_once(function: Any) -> Any:
+        """Triton patches it again at every call of a device function, though only the function's module matters."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    # Outside debug mode, the interpreter checks each integer operation for overflow and drops the answer.
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
     with (
         _lock,
         mock.patch.multiple(
@@ -68,7 +79,8 @@ def repaired() -> Iterator[None]:
             create_fma=new_fma,
             create_splat=new_splat,
         ),
-        mock.patch.object(interpreter, "_patch_lang_tensor", new_patch_tensor),
+        mock.patch.multiple(interpreter, _patch_lang_tensor=new_patch_tensor, _patch_lang=patch_language_once),
+        mock.patch.object(builder, "options", options),
         np.errstate(all="ignore"),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
     ):

@@ -17,8 +17,8 @@ from attnhub.call import check_values as values
 from attnhub.call import faults
 from attnhub.conformance.oracle import reference
 from attnhub.registry.records import registry
-from tests.support.helpers import DEVICE, run_python
-from tests.support.holding import ON_CPU, in_both_passes, ints, offsets, on, operands, randn, unless_its_record_refuses
+from tests.support.helpers import DEVICE, ON_CPU, ints, offsets, on, operands, randn, run_python
+from tests.support.holding import in_both_passes, unless_its_record_refuses
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning", "error::attnhub.BadIndicesWarning")
 
@@ -110,14 +110,16 @@ def test_a_sequence_longer_than_its_bound(bounds, words, deterministic, backend)
     ids=["falling", "past the end", "far past the end", "negative", "reversed"],
 )
 def test_bad_offsets(given, right, nan, backend):
-    check_packed(backend, [ints(given)] * 2, (300, 300), right, nan, "cu_seqlens_q")
+    check_packed(backend, [ints(*given, device=DEVICE)] * 2, (300, 300), right, nan, "cu_seqlens_q")
 
 
 @on(call="packed")
 def test_bad_offsets_of_the_keys_spoil_their_queries(backend):
     q, k, v = (x[0] for x in operands(1, 30, 40))
     with reporting("cu_seqlens_k"):
-        out = attnhub.varlen_attention(q, k, v, ints([0, 10, 30]), ints([0, 25, 41]), 40, 40, backend=backend)
+        out = attnhub.varlen_attention(
+            q, k, v, ints(0, 10, 30, device=DEVICE), ints(0, 25, 41, device=DEVICE), 40, 40, backend=backend
+        )
     assert_close(out[:10], reference(q[None, :10].double(), k[None, :25].double(), v[None, :25].double())[0][0])
     assert out[10:].isnan().all()
 
@@ -130,7 +132,7 @@ def test_a_bound_of_zero_is_no_empty_call():
 
 @on("sinks_grad", call="packed", backward=True)
 def test_a_bad_sequence_spoils_the_gradient_of_the_sinks(backend):
-    q, sinks, given = randn(8, 2, 64), torch.zeros(2, device=DEVICE, requires_grad=True), ints([0, 8, 12])
+    q, sinks, given = randn(8, 2, 64), torch.zeros(2, device=DEVICE, requires_grad=True), ints(0, 8, 12, device=DEVICE)
     with reporting("cu_seqlens_q"), warnings.catch_warnings(action="ignore"):
         attnhub.varlen_attention(q, q, q, given, given, 8, 8, sinks=sinks, backend=backend).sum().backward()
     assert sinks.grad.isnan().all()
@@ -140,18 +142,18 @@ def check_cache(backend, bad, words, lengths, table=None, new=0, packed=False, *
     """The sequences in `bad` must get NaN and write nothing. The others must be right."""
     store, (q, k_new, v_new) = randn(2, 8, 256, 2, 64), operands(3, max(new, 1))
     caches = store[:, 1:4] if table is None else store[:, 1:7]  # with neighbours on both sides
-    keywords |= {"finite_cache": True, "return_lse": True, "page_table": table and ints(table)}
+    keywords |= {"finite_cache": True, "return_lse": True, "page_table": table and ints(*table, device=DEVICE)}
     if packed:
         keywords |= {"cu_seqlens_q": offsets([q.shape[1]] * 3)}
         q, k_new, v_new = (x.flatten(0, 1) for x in (q, k_new, v_new))
-    idle = ints([-1 if at in bad else length for at, length in enumerate(lengths)])
+    idle = ints(*[-1 if at in bad else length for at, length in enumerate(lengths)], device=DEVICE)
     expected = store.double()
     tokens = {"k_new": k_new, "v_new": v_new} if new else {}
     exact = {name: x.double() for name, x in tokens.items()}
     truth = reference(q.double(), *expected[:, 1 : 1 + caches.shape[1]], cache_lengths=idle, **exact, **keywords)[0]
     with unless_its_record_refuses(backend), reporting(words):
         out, lse = attnhub.kvcache_attention(
-            q, *caches, cache_lengths=ints(lengths), **tokens, **keywords, backend=backend
+            q, *caches, cache_lengths=ints(*lengths, device=DEVICE), **tokens, **keywords, backend=backend
         )
     assert torch.equal(store.double(), expected)
     for at, (rows, rows_lse) in enumerate(zip(out.chunk(3), lse.chunk(3, int(packed)), strict=True)):
@@ -202,15 +204,15 @@ def test_bad_offsets_of_packed_queries_append_nothing(backend):
     expected[0, 0, 3:5], expected[1, 0, 3:5] = k_new[:2], v_new[:2]
     with reporting("max_seqlen_q"):
         out = attnhub.kvcache_attention(
-            q, *store, cache_lengths=ints([3, 3]), k_new=k_new, v_new=v_new, cu_seqlens_q=ints([0, 2, 9]),
-            max_seqlen_q=6, finite_cache=True, backend=backend,
+            q, *store, cache_lengths=ints(3, 3, device=DEVICE), k_new=k_new, v_new=v_new,
+            cu_seqlens_q=offsets([2, 7]), max_seqlen_q=6, finite_cache=True, backend=backend,
         )  # fmt: skip
     assert out[:2].isfinite().all() and out[2:].isnan().all()
     assert torch.equal(store, expected)
 
 
 def test_any_later_call_warns_once():
-    q, given = randn(8, 2, 64), ints([0, 9])
+    q, given = randn(8, 2, 64), ints(0, 9, device=DEVICE)
     attnhub.varlen_attention(q, q, q, given, given, 9, 9).tolist()
     with pytest.warns(attnhub.BadIndicesWarning, match="cu_seqlens_q fell, or lay outside") as caught:
         attnhub.attention(*operands())
@@ -237,7 +239,7 @@ print(out.isnan().all().item())
 @pytest.mark.parametrize("checks", [kernels, plain], ids=["kernels", "plain"])
 def test_a_cuda_graph_checks_each_replay(checks, backend, monkeypatch):
     monkeypatch.setattr(guards, "device_checks", lambda device: checks)
-    q, given = randn(40, 2, 64), ints([0, 10, 30])
+    q, given = randn(40, 2, 64), ints(0, 10, 30, device=DEVICE)
     expected = attnhub.varlen_attention(q, q, q, given, given, 20, 20, backend=backend)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = attnhub.varlen_attention(q, q, q, given, given, 20, 20, backend=backend)
@@ -289,9 +291,12 @@ def test_the_kernels_agree_with_plain_pytorch_on_caches(seed, monkeypatch):
     monkeypatch.setattr(kernels, "allocate", lambda like, shape, dtype=None: like.new_full(shape, 9, dtype=dtype))
     draw, batch, pages, counts = random.Random(seed), 5, 20, [3] * 5
     keywords = {
-        "cache_lengths": ints(draw.randint(-2, 14) for _ in range(batch)), "max_seqlen_k": draw.choice((None, 12)),
-        "page_table": ints([draw.randint(-1, pages) if seed % 4 else 0 for _ in range(4)] for _ in range(batch)),
-        "cache_starts": ints(draw.randint(-1, 9) for _ in range(batch)) if seed % 3 == 0 else None,
+        "cache_lengths": ints(*(draw.randint(-2, 14) for _ in range(batch)), device=DEVICE),
+        "max_seqlen_k": draw.choice((None, 12)),
+        "page_table": ints(
+            *([draw.randint(-1, pages) if seed % 4 else 0 for _ in range(4)] for _ in range(batch)), device=DEVICE
+        ),
+        "cache_starts": ints(*(draw.randint(-1, 9) for _ in range(batch)), device=DEVICE) if seed % 3 == 0 else None,
         "window": (draw.randint(0, 5), 0) if seed % 5 < 2 else None,
     }  # fmt: skip
     q, cache = randn(batch, 3, 1, 8), randn(pages, 4, 1, 8)

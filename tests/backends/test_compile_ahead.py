@@ -3,6 +3,7 @@
 A kernel that needs too much shared memory still compiles, and fails only at its launch.
 """
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -14,9 +15,10 @@ pytest.importorskip("triton")
 from attnhub.backends.common.tiles import families, family_of
 from attnhub.conformance.suite import CASES
 from attnhub.registry.records import registry
-from tests.conformance.test_long_sequences import LONG_CASES
 from tests.support import compile_ahead
 from tests.support.compile_ahead import VARIANTS, declared_passes, portable_backend, problem_of
+from tests.support.helpers import exhaustive_unless
+from tests.support.long_cases import LONG_CASES
 
 # The most that one program may have, in KiB.
 SHARED_MEMORY = {
@@ -26,6 +28,8 @@ SHARED_MEMORY = {
 TENSOR_MEMORY_COLUMNS = 512
 # Each family's targets with the least shared memory. The two vendors' compilers lay it out differently.
 TIGHTEST = {"hopper": ["sm_90"], "nvidia": ["sm_86"], "cdna": ["gfx942"], "small": ["sm_75", "gfx1100"]}
+# Blackwell's matrix units and tensor memory take a path through the compiler that none of those does.
+BUILT_WHOLE = {"sm_100", *itertools.chain(*TIGHTEST.values())}
 
 BARE, STEP = VARIANTS["bare"]
 FEATURED, PAGED_STEP = VARIANTS["featured"]
@@ -38,7 +42,7 @@ def assert_fit(kernels, architecture):
 
 
 @pytest.mark.parametrize(("variant", "dtype", "dim"), [("bare", torch.bfloat16, 128), ("featured", torch.float16, 64)])
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", [exhaustive_unless(name in BUILT_WHOLE, name) for name in SHARED_MEMORY])
 def test_portable_kernels_compile(compiler, architecture, variant, dtype, dim):
     name, kernels = portable_backend(architecture), []
     for case in VARIANTS[variant]:
@@ -48,6 +52,14 @@ def test_portable_kernels_compile(compiler, architecture, variant, dtype, dim):
     assert_fit(kernels, architecture)
     if architecture != "sm_75":  # Triton does not use Turing's tensor cores
         assert [k for k in kernels if k["kernel"] in expected and not k["matrix"]] == []
+
+
+@pytest.mark.parametrize("architecture", [name for name in SHARED_MEMORY if name not in BUILT_WHOLE])
+def test_the_other_targets_build_a_forward_pass(compiler, architecture):
+    case = replace(BARE, dim=128, grad=False)
+    [kernel] = compiler(compile_ahead.build, portable_backend(architecture), architecture, case)
+    assert_fit([kernel], architecture)
+    assert kernel["matrix"]
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "gfx942"])
@@ -172,8 +184,12 @@ def assert_hopper_builds_well(compiler, case):
     return [k["kernel"] for k in products]
 
 
-@pytest.mark.parametrize("dim_v", [64, 128, 256])
-@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+# Each width of keys and of values, and the most unequal pairs.
+USUAL_WIDTHS = {(64, 64), (64, 256), (96, 128), (128, 128), (192, 128), (256, 64), (256, 256)}
+WIDTHS = itertools.product([64, 96, 128, 192, 256], [64, 128, 256])
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [exhaustive_unless(pair in USUAL_WIDTHS, *pair) for pair in WIDTHS])
 def test_every_width_of_hoppers_forward(compiler, dim, dim_v):
     case = replace(BARE, dim=dim, dim_v=dim_v, grad=False)
     assert assert_hopper_builds_well(compiler, case) == ["forward_kernel"]

@@ -11,8 +11,8 @@ from attnhub.backends.hopper.backward import heads_per_tile
 from attnhub.backends.hopper.shapes import order_for, shape_for, shapes_for
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
-from tests.conformance.test_long_sequences import LONG_CASES
 from tests.support import compile_ahead
+from tests.support.long_cases import LONG_CASES
 
 PROCESSORS = 132
 

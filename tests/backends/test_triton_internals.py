@@ -79,7 +79,8 @@ def test_the_interpreters_repairs_end_with_the_launch():
 
     def patched():
         names = "cast_impl", "create_fp_to_fp", "create_dot", "create_fma", "create_splat"
-        return [interpreter._patch_lang_tensor, *(getattr(interpreter.InterpreterBuilder, name) for name in names)]
+        others = interpreter._patch_lang_tensor, interpreter._patch_lang, interpreter.interpreter_builder.options
+        return [*others, *(getattr(interpreter.InterpreterBuilder, name) for name in names)]
 
     before = patched()
     with repaired():

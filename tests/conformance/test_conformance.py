@@ -12,63 +12,27 @@ from attnhub.conformance.suite import CASES, cases_for
 from attnhub.conformance.verdict import Mismatch, check_case
 from attnhub.registry.records import registry
 from attnhub.registry.vocabulary import features_of
-from tests.support.helpers import BACKENDS, DEVICE
+from tests.support.helpers import BACKENDS, DEVICE, exhaustive_unless
+from tests.support.holding import hold_to_record
 
 RECORDS = registry().records
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
 
-def is_declared(case, record):
-    """Read from the case itself, not through the selector. Only what no size can make void is counted."""
-    is_cache, dims = case.call == "cache", (case.dim, case.dim_v or case.dim)
-    training = case.grad and not is_cache
-    used = {
-        "gqa": case.kv_heads not in (None, case.heads),
-        "value_dim": dims[0] != dims[1],
-        "window": case.window,
-        "key_range": case.key_range,
-        "dropout": case.dropout_p,
-        "softcap": case.softcap,
-        "alibi": case.alibi,
-        "sinks": case.sinks,
-        "bias": case.bias,
-        "mask": case.mask,
-        "nonpositive_scale": case.scale is not None and case.scale <= 0,
-        "deterministic": case.deterministic,
-        "bias_grad": training and case.bias and case.learned,
-        "sinks_grad": training and case.sinks and case.learned,
-        "lse_grad": training and case.return_lse is True,
-        "paged": case.page_size,
-        "cache_starts": case.cache_starts,
-        "packed_queries": case.packed_queries,
-        "nonfinite_cache": is_cache and not case.finite_cache,
-        "unaligned_cache": is_cache and case.strides == "odd",
-    }
-    return (
-        case.call in record.calls
-        and str(case.dtype).removeprefix("torch.") in record.dtypes
-        and all(dim in record.head_dim for dim in dims)
-        and all(feature in record.features for feature, value in used.items() if value)
-    )
+# Interpreted, triton-rocm is triton-cuda with other tiles. These reach each row of its tiles, and each kernel.
+ROCM_SAMPLE = {
+    "causal", "two-sided-window", "everything", "dim-128", "dim-256", "dim-512", "narrow-values-float32",
+    "widest-float32", "packed-window", "decode-long-sinks", "decode-widest", "cache-everything",
+}  # fmt: skip
 
 
-def hold_to_record(case, backend):
-    if not is_declared(case, RECORDS[backend]):
-        with pytest.raises(attnhub.UnsupportedError, match=f"{backend}: .*does not support"):
-            check_case(case, backend, DEVICE)
-        return False
-    try:
-        check_case(case, backend, DEVICE)
-    except attnhub.UnsupportedError as error:
-        # Only a declared limit may refuse a declared case.
-        limits = attnhub.capabilities(DEVICE).backends[backend].limits
-        assert error.__cause__ is None
-        assert any(limit in str(error) for limit in (*limits, "dropout_p="))
-        return False
-    return True
+def each_case():
+    for backend in BACKENDS:
+        for name in cases_for(RECORDS[backend]):
+            yield exhaustive_unless(backend != "triton-rocm" or name in ROCM_SAMPLE, name, backend)
 
 
-@pytest.mark.parametrize(("name", "backend"), [(name, b) for b in BACKENDS for name in cases_for(RECORDS[b])])
+@pytest.mark.parametrize(("name", "backend"), list(each_case()))
 def test_case(name, backend):
     case = cases_for(RECORDS[backend])[name]
     if not hold_to_record(case, backend) and case.grad:

@@ -1,48 +1,12 @@
-"""Cases with more tiles than a GPU has processors, which the interpreter would take too long over."""
-
-from dataclasses import replace
+"""Every backend on calls with more tiles than a GPU has processors."""
 
 import pytest
-import torch
 
-from attnhub.conformance.case import Case
-from tests.conformance.test_conformance import hold_to_record
 from tests.support.helpers import BACKENDS
+from tests.support.holding import hold_to_record
+from tests.support.long_cases import LONG_CASES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
-
-_CAUSAL = Case(queries=(1100,) * 3, heads=16, kv_heads=4, dim=128, causal=True)
-_PACKED = replace(_CAUSAL, call="packed", queries=(1300, 0, 77, 640, 1, 2050, 128), tail=300)
-_UNEVEN = replace(_PACKED, keys=(900, 200, 0, 2000, 700, 2050, 129))
-_IMAGES = Case(queries=(257,) * 12, heads=16, kv_heads=8)
-_DECODE = Case("cache", (1,) * 5, (9000, 0, 3, -1, 4100), heads=16, kv_heads=2, dim=128, causal=True, finite_cache=True)
-
-LONG_CASES = {
-    "causal": _CAUSAL,
-    "narrow": replace(_CAUSAL, dim=64),
-    "full": replace(_CAUSAL, kv_heads=16, causal=False, dim=64),
-    "narrow-long": replace(_CAUSAL, queries=(2400,), dim=64),
-    "many-rounds": replace(_CAUSAL, queries=(600,) * 14, dim=80),
-    "images": _IMAGES,
-    "images-80": replace(_IMAGES, dim=80, dtype=torch.float16),
-    "images-128": replace(_IMAGES, dim=128),
-    "images-padded": replace(_IMAGES, dim=96, dim_v=64, key_range=True, sinks=True),
-    "images-wide-values": replace(_IMAGES, dim=32, dim_v=128),
-    "packed-full": replace(_UNEVEN, causal=False, dim=72),
-    "packed-full-narrow": replace(_UNEVEN, causal=False, dim=64),
-    "deterministic": replace(_CAUSAL, deterministic=True),
-    "deterministic-window": replace(_CAUSAL, keys=(1900,) * 3, dim=64, window=(300, 0), deterministic=True),
-    "deterministic-many": replace(_CAUSAL, queries=(2100,) * 2, kv_heads=16, deterministic=True),
-    "float32": replace(_CAUSAL, queries=(3000,), heads=2, kv_heads=1, dim=64, dtype=torch.float32),
-    "packed": _PACKED,
-    "packed-deterministic": replace(_UNEVEN, deterministic=True),
-    "value-dim": replace(_CAUSAL, dim=192, dim_v=128, deterministic=True),
-    "packed-wide": replace(_UNEVEN, dim=256, deterministic=True),
-    "decode": _DECODE,
-    "decode-paged": replace(_DECODE, page_size=256, append=True),
-    "decode-paged-many": replace(_DECODE, queries=(1,) * 80, keys=(1100, 0, 3, -1, 640) * 16, page_size=16),
-    "decode-paged-narrow": replace(_DECODE, queries=(1,) * 80, keys=(1100, 129) * 40, dim=64, page_size=16),
-}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -7,8 +7,8 @@ import torch
 
 import attnhub
 from attnhub.conformance.case import Case
-from tests.support.helpers import DEVICE, meta_qkv
-from tests.support.holding import hold_call, hold_case, in_both_passes, ints, offsets, on, operands, randn
+from tests.support.helpers import DEVICE, ints, meta_qkv, offsets, on, operands, randn
+from tests.support.holding import hold_call, hold_case, in_both_passes
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 POISONS = pytest.mark.parametrize("poison", [math.nan, math.inf])
@@ -28,7 +28,7 @@ def with_gradients(attend, inputs, d_out, grad):
 @on("key_range")
 @POISONS
 def test_keys_outside_the_range_give_what_zeros_give(poison, backend):
-    (q, k, v), d_out, (start, end) = operands(2, 40), randn(2, 40, 2, 64), ints([[3, 0], [40, 21]])
+    (q, k, v), d_out, (start, end) = operands(2, 40), randn(2, 40, 2, 64), ints([3, 0], [40, 21], device=DEVICE)
     keys = torch.arange(40, device=DEVICE)[:, None, None]
     is_padding = (keys < start.view(2, 1, 1, 1)) | (keys >= end.view(2, 1, 1, 1))
 
@@ -97,14 +97,14 @@ def test_a_packed_sequence_ignores_its_neighbours(spoilt, poison, backend):
 def test_a_cache_behind_its_window(backend):
     q, k, v = operands(2, 1, 64)
     k[0, :56] = v[0, :56] = k[1, :2] = v[1, 10:] = math.nan
-    hold_call((q, k, v), backend, wanted=(), cache_lengths=ints([64, 10]), window=(7, 0))
+    hold_call((q, k, v), backend, wanted=(), cache_lengths=ints(64, 10, device=DEVICE), window=(7, 0))
 
 
 @on("window", "paged", call="cache")
 def test_a_page_wholly_behind_the_window_may_be_any_number(backend):
     q, (_, k, v) = randn(1, 1, 2, 64), operands(2, 256)
-    keywords = {"cache_lengths": ints([300]), "window": (43, 0), "finite_cache": True}
-    hold_call((q, k, v), backend, wanted=(), page_table=ints([[-1, 1]]), **keywords)
+    keywords = {"cache_lengths": ints(300, device=DEVICE), "window": (43, 0), "finite_cache": True}
+    hold_call((q, k, v), backend, wanted=(), page_table=ints([-1, 1], device=DEVICE), **keywords)
 
 
 def test_a_backend_that_reads_behind_the_window_of_a_paged_cache_gets_the_call_only_by_name():

@@ -13,21 +13,19 @@ import attnhub
 from attnhub.conformance.case import Case
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import ROUNDING_FLOOR, check_case
-from tests.support.helpers import DEVICE, backends_with, only
-from tests.support.holding import (
+from tests.support.helpers import (
+    DEVICE,
     ON_CPU,
-    QKV,
-    hold_call,
-    hold_case,
-    in_both_passes,
+    backends_with,
     ints,
     is_interpreted,
     offsets,
     on,
+    only,
     operands,
     randn,
-    unless_its_record_refuses,
 )
+from tests.support.holding import QKV, hold_call, hold_case, in_both_passes, unless_its_record_refuses
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
@@ -114,7 +112,7 @@ def test_the_mask_over_a_cache_is_exact(seq_q, band, backend):
     held, (q, k, _) = (2, 8, 63), operands(3, seq_q, 64)
     with unless_its_record_refuses(backend):
         out, lse = attnhub.kvcache_attention(
-            q.zero_(), k, one_hot(64).repeat(3, 1, 1, 1), cache_lengths=ints(held), finite_cache=True,
+            q.zero_(), k, one_hot(64).repeat(3, 1, 1, 1), cache_lengths=ints(*held, device=DEVICE), finite_cache=True,
             **{"causal": False} | band, return_lse=True, backend=backend,
         )  # fmt: skip
     for sequence, seq_k in enumerate(held):
@@ -360,7 +358,7 @@ def test_tokens_past_the_last_offset_give_exact_zeros(backend):
 def test_nan_in_unused_slots_has_no_effect(backend):
     q, k, v = operands(2, 1, 3)
     k[0, 1:] = v[0, 1:] = math.nan
-    hold_call((q, k, v), backend, wanted=(), cache_lengths=ints([1, 3]))
+    hold_call((q, k, v), backend, wanted=(), cache_lengths=ints(1, 3, device=DEVICE))
 
 
 # Strides, dtypes and devices

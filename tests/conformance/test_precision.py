@@ -6,17 +6,8 @@ import torch
 import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import ROUNDING_FLOOR
-from tests.support.helpers import BACKENDS, DEVICE
-from tests.support.holding import (
-    hold_call,
-    ints,
-    is_interpreted,
-    offsets,
-    on,
-    operands,
-    randn,
-    unless_its_record_refuses,
-)
+from tests.support.helpers import BACKENDS, DEVICE, ints, is_interpreted, offsets, on, operands, randn
+from tests.support.holding import hold_call, unless_its_record_refuses
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 OURS = pytest.mark.parametrize(
@@ -138,7 +129,7 @@ def test_lazily_negated_operands_and_gradients(backend):
 @on(call="cache")
 def test_a_lazily_negated_cache(backend):
     q, k, v = operands(1, 1, 9)
-    keywords = {"cache_lengths": ints([8]), "finite_cache": True, "backend": backend}
+    keywords = {"cache_lengths": ints(8, device=DEVICE), "finite_cache": True, "backend": backend}
     expected = attnhub.kvcache_attention(q, k, v, **keywords)
     assert torch.equal(attnhub.kvcache_attention(q, k, negated(v), **keywords), expected)
     before = k.clone()

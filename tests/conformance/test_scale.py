@@ -13,9 +13,20 @@ from attnhub.conformance.case import Inputs
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.random_cases import random_case
 from attnhub.conformance.verdict import GRADIENT_FACTOR, find_fault
-from tests.conformance.test_conformance import hold_to_record
-from tests.runtime.test_gpu_runtime import HALF, OURS, PORTABLE, declared_refusal, train_step
-from tests.support.helpers import BACKENDS, DEVICE, backends_with, ints, only, qkv, run_python
+from tests.support.helpers import (
+    BACKENDS,
+    DEVICE,
+    HALF,
+    OURS,
+    PORTABLE,
+    backends_with,
+    ints,
+    only,
+    qkv,
+    run_python,
+    train_step,
+)
+from tests.support.holding import declared_refusal, hold_to_record
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
 

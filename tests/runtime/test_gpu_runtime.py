@@ -19,29 +19,10 @@ from attnhub.conformance.suite import CASES
 from attnhub.conformance.verdict import check_case
 from attnhub.registry.probing import installed
 from attnhub.registry.targets import target_of
-from tests.conformance.test_conformance import hold_to_record
-from tests.support.helpers import BACKENDS, DEVICE, backends_with, ints, qkv
+from tests.support.helpers import BACKENDS, DEVICE, HALF, OURS, PORTABLE, backends_with, ints, qkv, train_step
+from tests.support.holding import declared_refusal, hold_to_record
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
-
-OURS = [name for name in BACKENDS if name.startswith("triton")]
-PORTABLE = [name for name in OURS if name != "triton-hopper"]
-HALF = {"dtype": torch.bfloat16, "device": DEVICE}
-
-
-def train_step(q, k, v, d_out, **keywords):
-    out = function_for(keywords)(q, k, v, **keywords)
-    return out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)
-
-
-def declared_refusal(operands, keywords):
-    """Why the backend's record or its probe rules out the call, if either does. Nothing is built or run."""
-    try:
-        attnhub.explain(*operands, **keywords)
-    except attnhub.UnsupportedError as refusal:
-        assert "failed to build" not in str(refusal)
-        return str(refusal)
-    return None
 
 
 def captured(step):

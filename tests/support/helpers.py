@@ -1,14 +1,19 @@
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import attnhub
+from attnhub.api.explain import function_for
 
 ROOT = Path(__file__).parents[2]
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_CPU = DEVICE.type == "cpu"
+HALF = {"dtype": torch.bfloat16, "device": DEVICE}
 
 
 def _available():
@@ -21,6 +26,8 @@ def _available():
 
 
 BACKENDS = _available()
+OURS = [name for name in BACKENDS if name.startswith("triton")]
+PORTABLE = [name for name in OURS if name != "triton-hopper"]
 
 
 def only(backend):
@@ -34,6 +41,20 @@ def backends_with(*features, call="dense", backward=False):
     return [name for name, s in supports.items() if s and call in s.calls and set(features) <= set(s.features)]
 
 
+def on(*features, call="dense", backward=False):
+    """The backends that declare these features. Interpreted, triton-rocm would only repeat triton-cuda."""
+    names = backends_with(*features, call=call, backward=backward)
+    return pytest.mark.parametrize("backend", [only(name) for name in names if not (ON_CPU and name == "triton-rocm")])
+
+
+def exhaustive_unless(is_always_run, *values):
+    return pytest.param(*values, marks=() if is_always_run else pytest.mark.exhaustive)
+
+
+def is_interpreted(backend):
+    return ON_CPU and backend.startswith("triton")
+
+
 def qkv(batch=2, seq=24, heads=4, dim=32, *, keys=None, kv_heads=None, dtype=torch.float32, device="cpu", grad=False):
     shapes = [(batch, seq, heads, dim), *[(batch, seq if keys is None else keys, kv_heads or heads, dim)] * 2]
     return [torch.randn(shape, dtype=dtype, device=device, requires_grad=grad) for shape in shapes]
@@ -43,8 +64,26 @@ def meta_qkv(batch=2, seq=1024, heads=8, dim=64, dtype=torch.bfloat16, **keyword
     return qkv(batch, seq, heads, dim, dtype=dtype, device="meta", **keywords)
 
 
+def operands(batch=1, seq=32, keys=None, heads=2):
+    """q, k and v that every backend on the device takes."""
+    return [x.bfloat16() for x in qkv(batch, seq, heads, 64, keys=keys, device=DEVICE)]
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
 def ints(*values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def offsets(lengths):
+    return ints(*itertools.accumulate(lengths, initial=0), device=DEVICE)
+
+
+def train_step(q, k, v, d_out, **keywords):
+    out = function_for(keywords)(q, k, v, **keywords)
+    return out.detach(), *torch.autograd.grad(out, (q, k, v), d_out)
 
 
 def run_python(*arguments, env=None, path=(), check=True, timeout=900):

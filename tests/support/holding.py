@@ -1,7 +1,6 @@
-"""Holding each backend that declares some features to the oracle, unless its record refuses the call."""
+"""Holding a backend to the oracle on the calls that its record admits, and to a refusal on the others."""
 
 import contextlib
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -9,20 +8,70 @@ import torch
 
 import attnhub
 from attnhub.conformance.verdict import check_call, check_case
-from tests.support.helpers import DEVICE, backends_with, only
+from attnhub.registry.records import registry
+from tests.support.helpers import DEVICE
 
-ON_CPU = DEVICE.type == "cpu"
 QKV = ("q", "k", "v")
 
 
-def on(*features, call="dense", backward=False):
-    """The backends that declare these features. Interpreted, triton-rocm would only repeat triton-cuda."""
-    names = backends_with(*features, call=call, backward=backward)
-    return pytest.mark.parametrize("backend", [only(name) for name in names if not (ON_CPU and name == "triton-rocm")])
+def is_declared(case, record):
+    """Read from the case itself, not through the selector. Only what no size can make void is counted."""
+    is_cache, dims = case.call == "cache", (case.dim, case.dim_v or case.dim)
+    training = case.grad and not is_cache
+    used = {
+        "gqa": case.kv_heads not in (None, case.heads),
+        "value_dim": dims[0] != dims[1],
+        "window": case.window,
+        "key_range": case.key_range,
+        "dropout": case.dropout_p,
+        "softcap": case.softcap,
+        "alibi": case.alibi,
+        "sinks": case.sinks,
+        "bias": case.bias,
+        "mask": case.mask,
+        "nonpositive_scale": case.scale is not None and case.scale <= 0,
+        "deterministic": case.deterministic,
+        "bias_grad": training and case.bias and case.learned,
+        "sinks_grad": training and case.sinks and case.learned,
+        "lse_grad": training and case.return_lse is True,
+        "paged": case.page_size,
+        "cache_starts": case.cache_starts,
+        "packed_queries": case.packed_queries,
+        "nonfinite_cache": is_cache and not case.finite_cache,
+        "unaligned_cache": is_cache and case.strides == "odd",
+    }
+    return (
+        case.call in record.calls
+        and str(case.dtype).removeprefix("torch.") in record.dtypes
+        and all(dim in record.head_dim for dim in dims)
+        and all(feature in record.features for feature, value in used.items() if value)
+    )
 
 
-def is_interpreted(backend):
-    return ON_CPU and backend.startswith("triton")
+def hold_to_record(case, backend):
+    if not is_declared(case, registry().records[backend]):
+        with pytest.raises(attnhub.UnsupportedError, match=f"{backend}: .*does not support"):
+            check_case(case, backend, DEVICE)
+        return False
+    try:
+        check_case(case, backend, DEVICE)
+    except attnhub.UnsupportedError as error:
+        # Only a declared limit may refuse a declared case.
+        limits = attnhub.capabilities(DEVICE).backends[backend].limits
+        assert error.__cause__ is None
+        assert any(limit in str(error) for limit in (*limits, "dropout_p="))
+        return False
+    return True
+
+
+def declared_refusal(operands, keywords):
+    """Why the backend's record or its probe rules out the call, if either does. Nothing is built or run."""
+    try:
+        attnhub.explain(*operands, **keywords)
+    except attnhub.UnsupportedError as refusal:
+        assert "failed to build" not in str(refusal)
+        return str(refusal)
+    return None
 
 
 @contextlib.contextmanager
@@ -53,19 +102,3 @@ def hold_case(case, backend):
 def hold_call(operands, backend, wanted=QKV, make_gradient=torch.randn_like, **keywords):
     arguments = dict(zip(QKV, operands, strict=True)) | {"backend": backend, "return_lse": "detached"} | keywords
     in_both_passes(lambda grad: check_call(arguments, wanted if grad else (), make_gradient), backend)
-
-
-def randn(*shape, dtype=torch.bfloat16):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def operands(batch=1, seq=32, keys=None, heads=2):
-    return [randn(batch, length, heads, 64) for length in (seq, keys or seq, keys or seq)]
-
-
-def ints(numbers):
-    return torch.tensor(list(numbers), dtype=torch.int32, device=DEVICE)
-
-
-def offsets(lengths):
-    return ints(itertools.accumulate(lengths, initial=0))

@@ -14,7 +14,7 @@ import attnhub
 from attnhub.api.explain import function_for
 from attnhub.conformance.case import Inputs
 from attnhub.conformance.suite import CASES
-from tests.conformance.test_long_sequences import LONG_CASES
+from tests.support.long_cases import LONG_CASES
 
 NAMES = (
     "more-queries", "everything", "every-banded-feature", "value-dim", "packed-uneven-causal", "packed-deterministic",
