@@ -19,7 +19,7 @@ RECORDS = registry().records
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
 
-# Interpreted, triton-rocm is triton-cuda with other tiles. These reach each row of its tiles, and each kernel.
+# Interpreted, triton-rocm is triton-cuda with other tiles. So a sample of the cases will do.
 ROCM_SAMPLE = {
     "causal", "two-sided-window", "everything", "dim-128", "dim-256", "dim-512", "narrow-values-float32",
     "widest-float32", "packed-window", "decode-long-sinks", "decode-widest", "cache-everything",
@@ -37,6 +37,16 @@ def test_case(name, backend):
     case = cases_for(RECORDS[backend])[name]
     if not hold_to_record(case, backend) and case.grad:
         hold_to_record(replace(case, grad=False), backend)
+
+
+def test_the_rocm_sample_reaches_every_row_of_its_tiles():
+    pytest.importorskip("triton")
+    from attnhub.backends.common.tiles import family_of
+    from tests.support.compile_ahead import problem_of
+
+    family, cases = family_of("gfx942"), cases_for(RECORDS["triton-rocm"])
+    reached = [family.tiles_for(problem_of(cases[name])) for name in ROCM_SAMPLE]
+    assert [row for row in family.tiles if row not in reached] == []
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

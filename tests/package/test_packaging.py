@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
 
@@ -60,7 +61,9 @@ def wheel(unpacked):
 
 @pytest.fixture(scope="module")
 def site(wheel, tmp_path_factory):
-    pytest.importorskip("pip")
+    # Importing pip here would stop inductor from importing setuptools later in this process.
+    if not list(metadata.distributions(name="pip")):
+        pytest.skip("needs pip")
     folder = tmp_path_factory.mktemp("site")
     run(
         sys.executable,
