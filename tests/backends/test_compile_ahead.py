@@ -184,8 +184,8 @@ def assert_hopper_builds_well(compiler, case):
     return [k["kernel"] for k in products]
 
 
-# Each width of keys and of values, and the most unequal pairs.
-USUAL_WIDTHS = {(64, 64), (64, 256), (96, 128), (128, 128), (192, 128), (256, 64), (256, 256)}
+# With the pairs that the training tests build, these are each width of keys and of values, and the most unequal pairs.
+USUAL_WIDTHS = {(64, 64), (64, 256), (96, 128), (256, 64)}
 WIDTHS = itertools.product([64, 96, 128, 192, 256], [64, 128, 256])
 
 
