@@ -56,6 +56,13 @@ def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="without a GPU, also run the tests marked exhaustive")
 
 
+def pytest_configure(config):
+    # The slow tests are neighbours, so a worker that runs out must be able to take some from another. In addopts, this
+    # would stop pytest wherever xdist is missing.
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "worksteal"
+
+
 def pytest_collection_modifyitems(config, items):
     if HAS_GPU:
         return
