@@ -14,7 +14,7 @@ import torch
 
 import attnhub
 from attnhub.plugin import Backend, Forward, Problem
-from attnhub.registry.records import fallback, registry
+from attnhub.registry.specs import fallback, registry
 
 CALLS, ROUNDS = 200, 150
 
@@ -57,7 +57,7 @@ def microseconds(name: str, call: Callable[[], object]) -> float:
 
 def main() -> None:
     idle = {"name": "idle", "adapter": f"{__name__}:Idle", "aliases": (), "fallback": False, "outranks": ("sdpa-cpu",)}
-    registry().records["idle"] = fallback().model_copy(update=idle)
+    registry().specs["idle"] = fallback().model_copy(update=idle)
     calls = rows()
     rounds = [{name: microseconds(name, call) for name, call in calls.items()} for _ in range(ROUNDS)]
     best = {name: min(times[name] for times in rounds) for name in calls}

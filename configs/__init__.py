@@ -1,1 +1,1 @@
-"""Data files: capability records, GPUs, defects, routes, tiles and the benchmark suite."""
+"""Data files: capability files, GPUs, defects, routes, tiles and the benchmark suite."""

@@ -1,4 +1,4 @@
-"""Measuring one call on several contenders: backend texts, and the baselines."""
+"""Measuring one call on several contenders: backend selections, and the baselines."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -13,8 +13,8 @@ from attnhub.bench.accuracy import sample_truth
 from attnhub.bench.baselines import BASELINES, Attend
 from attnhub.call.errors import UnsupportedError, summarize
 from attnhub.registry.probing import installed
-from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import Data
+from attnhub.registry.specs import fallback, registry
 from attnhub.registry.targets import target_of
 from attnhub.registry.workloads import Call
 from attnhub.routing.choice import exactly
@@ -40,8 +40,8 @@ class Measurement(Data):
 def available_backends(device: torch.device) -> list[str]:
     """Those worth timing: an interpreted kernel is not."""
     target = target_of(device)
-    records = [each for each in registry().records.values() if not (each.interpretable and target.interprets)]
-    return [each.name for each in records if not installed(each.name, target).reason]
+    specs = [each for each in registry().specs.values() if not (each.interpretable and target.interprets)]
+    return [each.name for each in specs if not installed(each.name, target).reason]
 
 
 def worth_timing(names: list[str], device: torch.device) -> list[str]:
@@ -59,7 +59,7 @@ def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> l
     steps: dict[str, timing.Step] = {}
     calls_per_step = 1
     for name in contenders:
-        leaves_a_choice = name not in BASELINES and name not in registry().records
+        leaves_a_choice = name not in BASELINES and name not in registry().specs
         try:
             attend = BASELINES[name](problem, call) if name in BASELINES else _through_hub(name, call)
 
@@ -114,7 +114,7 @@ def measuring_on(device: torch.device) -> Iterator[None]:
 def _through_hub(name: str, call: Call) -> Attend:
     q, k, v, keywords = call
     function = function_for(keywords)
-    keywords = keywords | {"backend": exactly(name) if name in registry().records else name}
+    keywords = keywords | {"backend": exactly(name) if name in registry().specs else name}
 
     def attend() -> Tensor:
         result = function(q, k, v, **keywords)

@@ -12,7 +12,7 @@ TRAINING_FACTOR = 3.5  # two products forward, and five backward
 
 
 def visible_pairs(problem: Problem, call: Call) -> int:
-    """The (query, key) pairs inside the band and the key range, over all sequences of one head."""
+    """The (query, key) pairs inside the window and the key range, over all sequences of one head."""
     return sum(int((ends - starts).clamp(min=0).sum()) for starts, ends in _visible_keys(problem, call))
 
 

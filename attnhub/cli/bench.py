@@ -30,7 +30,7 @@ def bench(
     names: Annotated[list[str] | None, Argument(help="Workloads to run. The default is all of them.")] = None,
     workloads: Annotated[Path | None, Option(help="A TOML file of workloads, in place of the shipped suite.")] = None,
     backend: Annotated[
-        list[str] | None, Option(help=f"A backend text, or one of {', '.join(BASELINES)}. Repeat it for each.")
+        list[str] | None, Option(help=f"A backend selection, or one of {', '.join(BASELINES)}. Repeat it for each.")
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Turns that each contender takes.")] = 5,
     plot: Annotated[Path | None, Option(help="Draw the comparison into this file. Needs matplotlib.")] = None,

@@ -40,7 +40,7 @@ def explain(
     cache: Annotated[int | None, Option(help="A cache call with this capacity.")] = None,
     page: Annotated[int | None, Option(help="The page size of the cache.")] = None,
     finite_cache: bool = False,
-    backend: Annotated[str | None, Option(help="A backend text, such as fa3,triton.")] = None,
+    backend: Annotated[str | None, Option(help="A backend selection, such as fa3,triton.")] = None,
     gpu: GpuOption = None,
     json: JsonFlag = False,
 ) -> None:

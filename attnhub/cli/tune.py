@@ -29,7 +29,7 @@ def tune(
     output: Annotated[
         str | None, Option(metavar="PATH", help="The default is ATTNHUB_ROUTES, or else the cache folder.")
     ] = None,
-    backend: Annotated[str, Option(help="The backends to measure, as a backend text.")] = "auto",
+    backend: Annotated[str, Option(help="The backends to measure, as a backend selection.")] = "auto",
 ) -> None:
     """Measure this machine, and write the table that routing will use on it. Exits with 1 if a backend was wrong."""
     target = resolve(None)

@@ -12,7 +12,7 @@ from attnhub.call.errors import UnsupportedError
 from attnhub.cli.output import JsonFlag, print_json, print_table, printable, progress_bar, versions
 from attnhub.conformance.supervisor import Verdict, verify_backend
 from attnhub.registry.probing import declared
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import resolve
 from attnhub.routing.choice import exactly, parse
 
@@ -20,7 +20,7 @@ _SECONDS = 90  # for all backends; start-up and the last case come on top
 
 
 def verify(
-    backend: Annotated[str, Option(help="The backends to check, as a backend text.")] = "auto",
+    backend: Annotated[str, Option(help="The backends to check, as a backend selection.")] = "auto",
     full: Annotated[bool, Option(help="Run the whole conformance suite, however long it takes.")] = False,
     timeout: Annotated[float, Option(min=1, help="Seconds without progress after which a backend has hung.")] = 120,
     json: JsonFlag = False,
@@ -28,7 +28,7 @@ def verify(
     """Check every available backend against float64, each in its own process. Exits with 1 on any finding."""
     target = resolve(None)
     assert target.device is not None
-    allowed = [name for name in registry().records if any(name in entry.names for entry in parse(backend))]
+    allowed = [name for name in registry().specs if any(name in entry.names for entry in parse(backend))]
     reasons = {name: declared(name, target).reason for name in allowed}
     verdicts = _verify_all([name for name in allowed if not reasons[name]], target.device, full, timeout)
     reasons |= {verdict.backend: verdict.unavailable for verdict in verdicts}

@@ -1,1 +1,1 @@
-"""Holding a backend to its capability record: the cases, an independent oracle, and the verdict. Private."""
+"""Holding a backend to its capability file: the cases, an independent oracle, and the verdict. Private."""

@@ -1,11 +1,11 @@
-"""The cases that every backend faces. It must match the oracle on those its record admits, and refuse the others."""
+"""The cases that every backend faces. It must match the oracle on those its spec admits, and refuse the others."""
 
 from dataclasses import replace
 
 import torch
 
 from attnhub.conformance.case import Case
-from attnhub.registry.schema import Record
+from attnhub.registry.schema import BackendSpec
 
 _GROUPED = Case(heads=6, kv_heads=2, causal=True)
 _PACKED = Case("packed", (70, 0, 133, 1, 40, 0), lead=5, tail=9)
@@ -126,9 +126,9 @@ CASES: dict[str, Case] = {
 }  # fmt: skip
 
 
-def cases_for(record: Record) -> dict[str, Case]:
-    """The common cases, and those at the edges of this record: each dtype, and head dims in and out of range."""
-    cases, span = dict(CASES), record.head_dim
+def cases_for(spec: BackendSpec) -> dict[str, Case]:
+    """The common cases, and those at the edges of this spec: each dtype, and head dims in and out of range."""
+    cases, span = dict(CASES), spec.head_dim
     for dtype in torch.float16, torch.float32, torch.float64:
         name = str(dtype).removeprefix("torch.")
         cases[name] = replace(_GROUPED, queries=(150,), dtype=dtype)
@@ -142,13 +142,13 @@ def cases_for(record: Record) -> dict[str, Case]:
         cases[f"dim-{dim}"] = Case(queries=(140,), heads=2, kv_heads=1, dim=dim, causal=True)
     cases["widest-float32"] = replace(cases[f"dim-{largest}"], queries=(50,), dtype=torch.float32)
     cases["decode-widest"] = replace(_STEP, dim=largest)
-    return {name: _within(record, case) for name, case in cases.items()}
+    return {name: _within(spec, case) for name, case in cases.items()}
 
 
-def _within(record: Record, case: Case) -> Case:
-    """The case with the usual dtype and head dim swapped for the record's own, if it would refuse those."""
-    if case.dtype == Case.dtype and "bfloat16" not in record.dtypes:
-        case = replace(case, dtype=getattr(torch, record.dtypes[0]))
-    if case.dim == Case.dim and case.dim not in record.head_dim:
-        case = replace(case, dim=min((dim for dim in range(1, 1025) if dim in record.head_dim), default=case.dim))
+def _within(spec: BackendSpec, case: Case) -> Case:
+    """The case with the usual dtype and head dim swapped for the spec's own, if it would refuse those."""
+    if case.dtype == Case.dtype and "bfloat16" not in spec.dtypes:
+        case = replace(case, dtype=getattr(torch, spec.dtypes[0]))
+    if case.dim == Case.dim and case.dim not in spec.head_dim:
+        case = replace(case, dim=min((dim for dim in range(1, 1025) if dim in spec.head_dim), default=case.dim))
     return case

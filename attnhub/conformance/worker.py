@@ -12,7 +12,7 @@ from attnhub.conformance.case import Case
 from attnhub.conformance.suite import cases_for
 from attnhub.conformance.verdict import Mismatch, check_case
 from attnhub.registry.probing import installed
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import target_of
 from attnhub.routing.choice import exactly
 
@@ -45,7 +45,7 @@ def main(backend: str, device: str, seconds: str) -> None:
     """With `seconds` 0 every case runs. Otherwise the quick ones do, until the time is up."""
     found = installed(backend, target_of(torch.device(device)))  # here, because an import can crash too
     _report("start-up", "unavailable" if found.reason else "available", found.reason or found.version or "")
-    cases, began, budget = cases_for(registry().records[backend]), time.monotonic(), float(seconds)
+    cases, began, budget = cases_for(registry().specs[backend]), time.monotonic(), float(seconds)
     for name in () if found.reason else QUICK_CASES if budget else cases:
         if budget and time.monotonic() - began > budget:
             _report(name, "not reached")

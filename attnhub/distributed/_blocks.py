@@ -12,7 +12,7 @@ class Block(NamedTuple):
     queries: slice  # of the queries' shard
     keys: slice  # of the keys' shard
     first_key: int  # its position in the whole sequence
-    left: int | None  # the band, relative to this call's own bottom-right diagonal
+    left: int | None  # the window, relative to this call's own bottom-right diagonal
     right: int | None
 
 
@@ -21,7 +21,7 @@ class Geometry(NamedTuple):
     size: int  # the number of ranks
     shard_q: int  # the tokens in a shard
     shard_k: int
-    left: int | None  # the band over the whole sequence
+    left: int | None  # the window over the whole sequence
     right: int | None
     hides_keys: bool  # by their position, as key_range does
 
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
         diagonal = self.size * (self.shard_k - self.shard_q)
         for q_origin, q_chunk in self._chunks(query_rank, self.shard_q, diagonal):
             for k_origin, k_chunk in self._chunks(key_rank, self.shard_k, 0):
-                # Cutting off what the band hides altogether also keeps both its sides from turning negative.
+                # Cutting off what the window hides altogether also keeps both its sides from turning negative.
                 q_span, k_span = _within(q_chunk, k_chunk, right, left), _within(k_chunk, q_chunk, left, right)
                 if q_span and k_span and q_chunk and k_chunk:
                     shift = q_span.stop - k_span.stop

@@ -12,8 +12,8 @@ from attnhub.call.errors import summarize
 from attnhub.call.problem import Problem
 from attnhub.plugin import Backend
 from attnhub.registry import files
-from attnhub.registry.records import registry
-from attnhub.registry.schema import Defect, Limit, Record, matches
+from attnhub.registry.schema import BackendSpec, Defect, Limit, matches
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import Target
 
 _lock = threading.RLock()
@@ -26,40 +26,40 @@ class Installation(NamedTuple):
     limits: tuple[Limit, ...] = ()  # declared, found by the probe, and known defects: those of this architecture
 
 
-def runs_on(record: Record, target: Target) -> bool:
-    return matches(target.gpu.architecture, record.architectures) or (record.interpretable and target.interprets)
+def runs_on(spec: BackendSpec, target: Target) -> bool:
+    return matches(target.gpu.architecture, spec.architectures) or (spec.interpretable and target.interprets)
 
 
 @functools.cache
 def declared(name: str, target: Target) -> Installation:
     """What holds for the backend before any package is imported."""
-    record = registry().records[name]
-    if runs_on(record, target):
-        return Installation(limits=_limits(record, target, None, ()))
-    interpreter = " without TRITON_INTERPRET=1" if record.interpretable and target.gpu.architecture == "cpu" else ""
-    return Installation(f"runs on {', '.join(record.architectures)}; not on {target.gpu}{interpreter}")
+    spec = registry().specs[name]
+    if runs_on(spec, target):
+        return Installation(limits=_limits(spec, target, None, ()))
+    interpreter = " without TRITON_INTERPRET=1" if spec.interpretable and target.gpu.architecture == "cpu" else ""
+    return Installation(f"runs on {', '.join(spec.architectures)}; not on {target.gpu}{interpreter}")
 
 
 @functools.cache
 def installed(name: str, target: Target) -> Installation:
-    expected, record = declared(name, target), registry().records[name]
+    expected, spec = declared(name, target), registry().specs[name]
     if expected.reason or target.device is None:
         return expected
     try:
         with _lock, torch.no_grad(), without_autocast(target.device):
-            backend = pkgutil.resolve_name(record.adapter)()
+            backend = pkgutil.resolve_name(spec.adapter)()
             version, lacks = backend.probe(target.device)
         build_limits = files.validate(lacks, tuple[Limit, ...], f"the probe of {name}")
     except torch.OutOfMemoryError:
         raise  # says nothing about the backend, so it must not be remembered
     except (Exception, SystemExit) as error:
         state = "not installed" if isinstance(error, ModuleNotFoundError) else "unusable"
-        return Installation(f"{state} ({summarize(error)}). {record.install}".strip())
-    limits = _limits(record, target, version, build_limits)
+        return Installation(f"{state} ({summarize(error)}). {spec.install}".strip())
+    limits = _limits(spec, target, version, build_limits)
     for limit in limits:
         if isinstance(limit, Defect) and limit.refuses_everything:
             defect = f"known defect, {limit.because} ({limit.source})"
-            return Installation(f"version {version} has a {defect}. {record.install}".strip(), version=version)
+            return Installation(f"version {version} has a {defect}. {spec.install}".strip(), version=version)
     return Installation(None, backend, version, limits)
 
 
@@ -68,10 +68,10 @@ def backend_for(name: str, target: Target, problem: Problem) -> Backend:
     backend = installed(name, target).backend
     assert backend is not None
     guard = pkgutil.resolve_name("attnhub.backends.guards.backend:guard")
-    return guard(backend.prepare(problem), registry().records[name], problem, target.device)
+    return guard(backend.prepare(problem), registry().specs[name], problem, target.device)
 
 
-def _limits(record: Record, target: Target, version: str | None, found: tuple[Limit, ...]) -> tuple[Limit, ...]:
-    shared = [limit for limit in registry().shared_limits if record.name in limit.backends and limit.affects(version)]
-    everything = (*record.limits, *found, *shared)
+def _limits(spec: BackendSpec, target: Target, version: str | None, found: tuple[Limit, ...]) -> tuple[Limit, ...]:
+    shared = [limit for limit in registry().shared_limits if spec.name in limit.backends and limit.affects(version)]
+    everything = (*spec.limits, *found, *shared)
     return tuple(limit for limit in everything if matches(target.gpu.architecture, limit.architectures))

@@ -5,8 +5,8 @@ from typing import Literal, get_args
 
 from attnhub.call.inputs import CallKind
 from attnhub.registry.probing import declared, installed
-from attnhub.registry.records import registry
-from attnhub.registry.schema import Data, Gpu, Limit, Range, Record
+from attnhub.registry.schema import BackendSpec, Data, Gpu, Limit, Range
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import CACHE_FEATURES, GRADIENT_FEATURES, DType, Feature, Pass
 
@@ -68,32 +68,32 @@ def _cell(status: BackendStatus, field: str, name: str) -> str:
 
 
 def report(target: Target) -> Capabilities:
-    statuses = {name: _status(record, target) for name, record in registry().records.items()}
+    statuses = {name: _status(spec, target) for name, spec in registry().specs.items()}
     for name, reason in registry().broken_plugins.items():
         statuses[name] = BackendStatus(name=name, available=False, reason=reason)
     return Capabilities(gpu=target.gpu, backends=statuses)
 
 
-def _status(record: Record, target: Target) -> BackendStatus:
-    found = installed(record.name, target)
-    known = found if found.reason is None else declared(record.name, target)
+def _status(spec: BackendSpec, target: Target) -> BackendStatus:
+    found = installed(spec.name, target)
+    known = found if found.reason is None else declared(spec.name, target)
     return BackendStatus(
-        name=record.name,
-        summary=record.summary,
+        name=spec.name,
+        summary=spec.summary,
         available=found.reason is None,
         reason=found.reason,
         version=found.version,
-        evidence=record.evidence.on(target.gpu.architecture),
-        forward=None if known.reason else _support(record, known.limits, "forward"),
-        backward=None if known.reason or not record.backward else _support(record, known.limits, "backward"),
+        evidence=spec.evidence.on(target.gpu.architecture),
+        forward=None if known.reason else _support(spec, known.limits, "forward"),
+        backward=None if known.reason or not spec.backward else _support(spec, known.limits, "backward"),
         limits=tuple(dict.fromkeys(limit.because for limit in known.limits)),
     )
 
 
-def _support(record: Record, limits: tuple[Limit, ...], pass_: Pass) -> Support | None:
-    """The record, less what a limit with a single condition takes away altogether."""
+def _support(spec: BackendSpec, limits: tuple[Limit, ...], pass_: Pass) -> Support | None:
+    """The spec, less what a limit with a single condition takes away altogether."""
     gone: set[str] = set(GRADIENT_FEATURES if pass_ == "forward" else {"cache", *CACHE_FEATURES})
-    head_dim = record.head_dim
+    head_dim = spec.head_dim
     for limit in limits:
         conditions = len(limit.has) + len(limit.lacks) + len(limit.sizes) + bool(limit.calls) + bool(limit.dtypes)
         if pass_ not in limit.passes or limit.unless_forced or conditions > 1:
@@ -107,8 +107,8 @@ def _support(record: Record, limits: tuple[Limit, ...], pass_: Pass) -> Support 
     if "cache" in gone:
         gone.update(CACHE_FEATURES)
     return Support(
-        calls=tuple(call for call in record.calls if call not in gone),
-        dtypes=tuple(dtype for dtype in record.dtypes if dtype not in gone),
+        calls=tuple(call for call in spec.calls if call not in gone),
+        dtypes=tuple(dtype for dtype in spec.dtypes if dtype not in gone),
         head_dim=head_dim,
-        features=tuple(feature for feature in record.features if feature not in gone),
+        features=tuple(feature for feature in spec.features if feature not in gone),
     )

@@ -112,7 +112,7 @@ class Evidence(Data):
         return "compiled" if matches(architecture, self.compiled) else "declared"
 
 
-class Record(Data):
+class BackendSpec(Data):
     """One backend's capability file. docs/plugins.md describes each field."""
 
     name: str = Field(pattern=r"^[a-z][a-z0-9]*(-[a-z0-9]+)*$")

@@ -1,4 +1,4 @@
-"""Which backend text is in force: `backend=`, then `use_backend()`, then ATTNHUB_BACKEND."""
+"""Which backend selection is in force: `backend=`, then `use_backend()`, then ATTNHUB_BACKEND."""
 
 import threading
 from contextvars import ContextVar

@@ -1,10 +1,10 @@
-"""The meaning of a backend text such as "fa3,triton,-triton-hopper"."""
+"""The meaning of a backend selection such as "fa3,triton,-triton-hopper"."""
 
 import functools
 from typing import NamedTuple
 
 from attnhub.call.errors import suggest
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.routing.spellings import hint_for
 
 
@@ -25,7 +25,7 @@ def parse(text: str) -> tuple[Entry, ...]:
 
 def exactly(name: str) -> str:
     """The text that allows this backend, and none whose name extends it."""
-    return ",".join([name, *(f"-{other}" for other in registry().records if other.startswith(f"{name}-"))])
+    return ",".join([name, *(f"-{other}" for other in registry().specs if other.startswith(f"{name}-"))])
 
 
 def _normal(name: str) -> str:
@@ -33,11 +33,11 @@ def _normal(name: str) -> str:
 
 
 def _select(word: str, text: str) -> frozenset[str]:
-    records, name = registry().records, _normal(word)
+    specs, name = registry().specs, _normal(word)
     if name == "auto":
-        return frozenset(records)
-    aliases = {_normal(alias): record.name for record in records.values() for alias in record.aliases}
-    known = [*records, *registry().broken_plugins]
+        return frozenset(specs)
+    aliases = {_normal(alias): spec.name for spec in specs.values() for alias in spec.aliases}
+    known = [*specs, *registry().broken_plugins]
     prefix = name if name in known else aliases.get(name, name)
     names = frozenset(known_name for known_name in known if f"{known_name}-".startswith(f"{prefix}-"))
     if not names:

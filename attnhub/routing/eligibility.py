@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from attnhub.call.problem import Problem, dtype_name
-from attnhub.registry.schema import Defect, Limit, Range, Record
+from attnhub.registry.schema import BackendSpec, Defect, Limit, Range
 from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, Size, circumstances_of, features_of
 
 
@@ -26,24 +26,24 @@ class Requirements:
 
 
 def unsupported_reasons(
-    record: Record, limits: tuple[Limit, ...], needs: Requirements, pass_: Pass, forced: bool
+    spec: BackendSpec, limits: tuple[Limit, ...], needs: Requirements, pass_: Pass, forced: bool
 ) -> Iterator[str]:
     problem = needs.problem
-    if pass_ == "backward" and not record.backward:
+    if pass_ == "backward" and not spec.backward:
         yield "has no backward pass"
-    if problem.call not in record.calls:
+    if problem.call not in spec.calls:
         yield f"does not support {problem.call} calls"
-    if needs.dtype not in record.dtypes:
-        yield f"does not support {needs.dtype} (only {', '.join(record.dtypes)})"
-    if problem.dim not in record.head_dim:
-        yield f"does not support head dim {problem.dim} (only {record.head_dim})"
-    if problem.dim_v != problem.dim and problem.dim_v not in record.head_dim:
-        yield f"does not support value dim {problem.dim_v} (only {record.head_dim})"
+    if needs.dtype not in spec.dtypes:
+        yield f"does not support {needs.dtype} (only {', '.join(spec.dtypes)})"
+    if problem.dim not in spec.head_dim:
+        yield f"does not support head dim {problem.dim} (only {spec.head_dim})"
+    if problem.dim_v != problem.dim and problem.dim_v not in spec.head_dim:
+        yield f"does not support value dim {problem.dim_v} (only {spec.head_dim})"
     for feature, words in needs.features.items():
-        if feature not in record.features and (pass_ == "backward" or feature not in GRADIENT_FEATURES):
+        if feature not in spec.features and (pass_ == "backward" or feature not in GRADIENT_FEATURES):
             yield f"does not support {words}"
-    if problem.dropout_p and record.dropout:
-        yield from _dropout_reasons(record.dropout, problem)
+    if problem.dropout_p and spec.dropout:
+        yield from _dropout_reasons(spec.dropout, problem)
     for limit in limits:
         if pass_ in limit.passes and not (forced and limit.unless_forced) and _applies(limit, needs):
             yield _wording(limit, needs)

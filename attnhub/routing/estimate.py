@@ -44,8 +44,8 @@ class Estimate(NamedTuple):
 def _typical_lengths(p: Problem) -> tuple[float, float]:
     """Queries a sequence, and keys that a query may see. In a packed batch, long sequences hold most of the work."""
     share = math.sqrt(p.tokens_q / (p.batch * p.seq_q)) if p.call == "packed" else 1.0
-    band = p.seq_k if p.left is None else p.left + 1 + (p.seq_k if p.right is None else p.right)
-    return p.seq_q * share, min(p.seq_k * share, band)
+    window = p.seq_k if p.left is None else p.left + 1 + (p.seq_k if p.right is None else p.right)
+    return p.seq_q * share, min(p.seq_k * share, window)
 
 
 def coordinates(p: Problem) -> list[float]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from attnhub.call.inputs import CallKind
 from attnhub.call.problem import Problem, largest_in_bucket
 from attnhub.registry.probing import runs_on
-from attnhub.registry.records import fallback, registry
-from attnhub.registry.schema import Record, matches
+from attnhub.registry.schema import BackendSpec, matches
+from attnhub.registry.specs import fallback, registry
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import Pass
 from attnhub.routing.estimate import Estimate, Estimator
@@ -70,12 +70,12 @@ def _host_lead(estimates: dict[tuple[str, Pass], Estimate], pass_: Pass, problem
 
 def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem: Problem) -> float:
     """The host and the GPU work side by side, so the slower one sets the pace. The other breaks ties."""
-    (device, host), record = estimate, registry().records[name]
+    (device, host), spec = estimate, registry().specs[name]
     if pass_ == "forward":
-        host += _NEW_SHAPE_SHARE * record.new_shape_us
-    if problem.strided and record.copies_strided:
+        host += _NEW_SHAPE_SHARE * spec.new_shape_us
+    if problem.strided and spec.copies_strided:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
-    copies = _padding_copies(record, pass_, problem)
+    copies = _padding_copies(spec, pass_, problem)
     device, host = device + copies.device_us, host + copies.host_us
     if problem.call == "cache":  # decoding loops run in CUDA graphs
         return device
@@ -83,15 +83,15 @@ def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem:
     return max(device, host) + 0.02 * min(device, host)
 
 
-def _padding_copies(record: Record, pass_: Pass, problem: Problem) -> Estimate:
+def _padding_copies(spec: BackendSpec, pass_: Pass, problem: Problem) -> Estimate:
     """What it costs to keep NaN in padding from this backend, where others need nothing. Tables leave that out."""
     widths = problem.dtype.itemsize * (problem.dim + problem.dim_v) / _COPY_BYTES_PER_US
     keys_us, queries_us = problem.tokens_k * problem.kv_heads * widths, problem.tokens_q * problem.heads * widths
     if problem.finite_padding:
         return Estimate(0, 0)
-    if problem.call == "packed" and record.reads_neighbours:  # one pass finds NaN, one copies
+    if problem.call == "packed" and spec.reads_neighbours:  # one pass finds NaN, one copies
         return Estimate(1.5 * keys_us, 150) if pass_ == "forward" else Estimate(1.5 * (keys_us + queries_us), 300)
-    if problem.key_range and not problem.mask_shape and "nonfinite_key_range" not in record.tolerates:
+    if problem.key_range and not problem.mask_shape and "nonfinite_key_range" not in spec.tolerates:
         return Estimate(keys_us, 80)
     return Estimate(0, 0)
 
@@ -110,16 +110,16 @@ def default_order(target: Target, call: CallKind) -> tuple[str, ...]:
         for order in registry().orders
         if matches(target.gpu.architecture, order.architectures) and (not order.calls or call in order.calls)
     )
-    records = registry().records
-    ranked = _with_the_rest(list(rule.backends), tuple(records), target)
-    return tuple(name for name in ranked if runs_on(records[name], target))
+    specs = registry().specs
+    ranked = _with_the_rest(list(rule.backends), tuple(specs), target)
+    return tuple(name for name in ranked if runs_on(specs[name], target))
 
 
 def _with_the_rest(ranked: list[str], names: tuple[str, ...], target: Target) -> tuple[str, ...]:
-    """Unranked backends go before those that their record says they outrank, or else before the fallback."""
-    records = registry().records
-    for record in (records[name] for name in names if name not in ranked):
-        rivals = [ranked.index(name) for name in (*record.outranks, fallback().name) if name in ranked]
+    """Unranked backends go before those that their spec says they outrank, or else before the fallback."""
+    specs = registry().specs
+    for spec in (specs[name] for name in names if name not in ranked):
+        rivals = [ranked.index(name) for name in (*spec.outranks, fallback().name) if name in ranked]
         # Interpreted kernels are for testing: they rank below even the fallback.
-        ranked.insert(len(ranked) if record.interpretable and target.interprets else min(rivals), record.name)
+        ranked.insert(len(ranked) if spec.interpretable and target.interprets else min(rivals), spec.name)
     return tuple(ranked)

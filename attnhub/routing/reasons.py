@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from attnhub.registry.probing import runs_on
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import Target
 
 
@@ -14,8 +14,8 @@ def list_reasons(reasons: dict[str, list[str]]) -> str:
 
 def grouped_reasons(reasons: dict[str, list[str]], target: Target) -> str:
     """Each reason once, after the backends that it rules out. Those for other hardware come last, as one."""
-    records = registry().records
-    foreign = [name for name in reasons if name in records and not runs_on(records[name], target)]
+    specs = registry().specs
+    foreign = [name for name in reasons if name in specs and not runs_on(specs[name], target)]
     by_reason, by_names = defaultdict(list), defaultdict(list)
     for name, found in reasons.items():
         # Where a feature is missing, neither the finer limits nor a missing package matter.

@@ -8,8 +8,8 @@ from attnhub.call.errors import UnsupportedError
 from attnhub.call.problem import Problem, largest_in_bucket, smallest_in_bucket
 from attnhub.registry import probing
 from attnhub.registry.files import printable
-from attnhub.registry.records import fallback, registry
 from attnhub.registry.schema import Range
+from attnhub.registry.specs import fallback, registry
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import MONOTONIC_SIZES, SIZES, Pass
 from attnhub.routing import history
@@ -72,9 +72,9 @@ class Router:
         with_plans = self.for_problem(self.problem, may_plan=True)
         moves: list[Any] = list(zip(self.passes, route, with_plans.route(), strict=False))
         self.needs.comparisons += with_plans.needs.comparisons
-        costs, records = self.ranking.costs, registry().records
+        costs, specs = self.ranking.costs, registry().specs
         saved_us = sum(costs.get((old, pass_), 0) - costs.get((new, pass_), 0) for pass_, old, new in moves)
-        return 1000 * sum(records[new].plan_ms for _, _, new in moves) / saved_us if saved_us > 0 else math.inf
+        return 1000 * sum(specs[new].plan_ms for _, _, new in moves) / saved_us if saved_us > 0 else math.inf
 
     def size_checks(self) -> list[Callable[[Problem], bool]]:
         """What must hold of another problem in this bucket for it to get the same route.
@@ -92,18 +92,18 @@ class Router:
         ]
 
     def rejected(self) -> dict[str, list[str]]:
-        found = {name: self._reasons(name) for name in registry().records}
+        found = {name: self._reasons(name) for name in registry().specs}
         found |= {name: [reason] for name, reason in registry().broken_plugins.items()}
         return {name: reasons for name, reasons in found.items() if reasons}
 
     def _best(self, entry: Entry, passes: tuple[Pass, ...]) -> str | None:
         """A backend that plans each shape waits its turn (see history.py), unless only the fallback is behind it."""
-        records, planner = registry().records, None
+        specs, planner = registry().specs, None
         for name in self.ranking.order[passes[0]]:
             if name in entry.names and self._serves(name, passes, entry.forced):
-                if records[name].plan_ms and not self.may_plan:
+                if specs[name].plan_ms and not self.may_plan:
                     planner = planner or name
-                elif planner and records[name].fallback:
+                elif planner and specs[name].fallback:
                     break
                 else:
                     self.passed_over.update([planner] if planner else [])
@@ -111,14 +111,14 @@ class Router:
         return planner
 
     def _serves(self, name: str, passes: tuple[Pass, ...], forced: bool) -> bool:
-        # The record comes first, so that a backend is imported only for a call that it may serve.
-        if any(unsupported_reasons(registry().records[name], (), self.needs, "forward", forced)):
+        # The spec comes first, so that a backend is imported only for a call that it may serve.
+        if any(unsupported_reasons(registry().specs[name], (), self.needs, "forward", forced)):
             return False
         found = probing.installed(name, self.target)
         return not found.reason and not any(any(self._reasons_for_pass(name, found, pass_, forced)) for pass_ in passes)
 
     def _reasons_for_pass(self, name: str, found: probing.Installation, pass_: Pass, forced: bool) -> Iterator[str]:
-        yield from unsupported_reasons(registry().records[name], found.limits, self.needs, pass_, forced)
+        yield from unsupported_reasons(registry().specs[name], found.limits, self.needs, pass_, forced)
         if (name, pass_) in self.failures:
             yield self.failures[name, pass_]
         # The fallback must serve every call.
@@ -139,9 +139,7 @@ class Router:
             backward = self._reasons_for_pass(name, found, "backward", entry.forced)
             reasons += [f"backward: {reason}" for reason in backward if reason not in reasons]
         if name in self.passed_over and not reasons:
-            reasons.append(
-                f"would take {registry().records[name].plan_ms:g} ms to plan this shape, and may not repay it"
-            )
+            reasons.append(f"would take {registry().specs[name].plan_ms:g} ms to plan this shape, and may not repay it")
         return list(dict.fromkeys(reasons))
 
     def _entry_of(self, name: str) -> Entry | None:

@@ -11,7 +11,7 @@ import torch
 
 from attnhub.call.errors import RoutesWarning, suggest, warn
 from attnhub.registry import files
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import Target
 from attnhub.routing import stored
 from attnhub.routing.estimate import Estimator
@@ -36,7 +36,7 @@ def own_table_path(target: Target) -> Path:
 def package_versions() -> dict[str, str]:
     """The versions that a table's times depend on, read without importing anything."""
     found = {"torch": str(torch.__version__)}
-    for name in sorted({record.distribution for record in registry().records.values() if record.distribution}):
+    for name in sorted({spec.distribution for spec in registry().specs.values() if spec.distribution}):
         try:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -74,7 +74,7 @@ def own_table(path: Path, target: Target) -> stored.RouteTable:
     for name, version in package_versions().items():
         if table.versions.get(name) != version:
             raise ValueError(f"{path}: stale, measured with {name} {table.versions.get(name, 'absent')}, not {version}")
-    known = registry().records
+    known = registry().specs
     for name in {name for point in table.points for name in point.times} - known.keys():
         raise ValueError(f"{path}: times: unknown backend {name!r}.{suggest(name, known)}".rstrip("."))
     if not table.wrong and not any(passes for point in table.points for passes in point.times.values()):

@@ -10,7 +10,7 @@ from attnhub.call.check_values import appended_slots
 from attnhub.call.problem import Problem
 from attnhub.plugin import Backend, Forward, Gradients, Tensors
 from attnhub.registry.probing import backend_for
-from attnhub.registry.records import fallback, registry
+from attnhub.registry.specs import fallback, registry
 from attnhub.registry.targets import Target
 
 # Relative to the largest true value. Far above rounding, so that an alarm means a fault; `attnhub verify` is strict.
@@ -60,8 +60,8 @@ def _reference(name: str, target: Target, problem: Problem) -> Backend | None:
 
 def _draws_the_same_mask(name: str, problem: Problem) -> bool:
     """attnhub's own kernels share one dropout mask. A plugin may make another from the same seed."""
-    record = registry().records[name]
-    return not problem.dropout_p or (record.dropout == "seeded" and record.adapter.startswith("attnhub.backends."))
+    spec = registry().specs[name]
+    return not problem.dropout_p or (spec.dropout == "seeded" and spec.adapter.startswith("attnhub.backends."))
 
 
 def _largest(x: Tensor) -> float:

@@ -17,7 +17,7 @@ from attnhub.call.torch_internals import current_cuda_device, is_view
 from attnhub.plugin import Backend, Forward, Gradients
 from attnhub.registry import targets
 from attnhub.registry.probing import backend_for
-from attnhub.registry.records import fallback
+from attnhub.registry.specs import fallback
 from attnhub.routing import history
 from attnhub.routing.choice import exactly
 from attnhub.routing.decision import Decision

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnhub.call.faults import REPORTED_LENGTH, Fault
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
-from attnhub.registry.schema import Record
+from attnhub.registry.schema import BackendSpec
 
 from ..support.acceleration import triton_works
 from . import padding, plain
@@ -19,19 +19,19 @@ from .batch import Batch, Side
 _REFUSED = -2  # in place of the length of a bad sequence. Being negative, it is idle to a backend
 
 
-def guard(backend: Backend, record: Record, problem: Problem, device: torch.device) -> Backend:
+def guard(backend: Backend, spec: BackendSpec, problem: Problem, device: torch.device) -> Backend:
     """`backend` for calls like this one, with as little round it as they need."""
     may_have_nan = not (problem.finite_padding or problem.is_empty)
     if problem.call == "dense":
-        zeroes_key_range = problem.key_range and "nonfinite_key_range" not in record.tolerates
+        zeroes_key_range = problem.key_range and "nonfinite_key_range" not in spec.tolerates
         needs_guard = may_have_nan and (zeroes_key_range or problem.mask_shape or problem.left is not None)
         return _DenseGuard(backend, zeroes_key_range) if needs_guard else backend
     checks = device_checks(device)
     if problem.call == "cache" and not problem.packed_queries:
-        return _CacheGuard(backend, record, checks) if checks and problem.batch else backend
+        return _CacheGuard(backend, spec, checks) if checks and problem.batch else backend
     copies = may_have_nan and problem.call == "packed"
-    if checks or (copies and (record.reads_neighbours or (problem.left is not None and not problem.equal_lengths))):
-        return _PackedGuard(backend, record, checks or plain, problem.deterministic, copies)
+    if checks or (copies and (spec.reads_neighbours or (problem.left is not None and not problem.equal_lengths))):
+        return _PackedGuard(backend, spec, checks or plain, problem.deterministic, copies)
     return _CheckedOffsets(backend)
 
 
@@ -69,8 +69,8 @@ class _DenseGuard(Backend):
 
 
 class _CacheGuard(Backend):
-    def __init__(self, backend: Backend, record: Record, checks: ModuleType) -> None:
-        self._backend, self._checks, self._checks_itself = backend, checks, "bad_cache_indices" in record.tolerates
+    def __init__(self, backend: Backend, spec: BackendSpec, checks: ModuleType) -> None:
+        self._backend, self._checks, self._checks_itself = backend, checks, "bad_cache_indices" in spec.tolerates
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         if self._checks_itself:
@@ -87,13 +87,13 @@ class _CacheGuard(Backend):
 
 class _PackedGuard(Backend):
     def __init__(
-        self, backend: Backend, record: Record, checks: ModuleType, is_deterministic: bool, copies: bool
+        self, backend: Backend, spec: BackendSpec, checks: ModuleType, is_deterministic: bool, copies: bool
     ) -> None:
         self._backend, self._checks, self._copies = backend, checks, copies
-        self._needs_finite_neighbours = copies and record.reads_neighbours
+        self._needs_finite_neighbours = copies and spec.reads_neighbours
         self._shortens = (
             "long_deterministic_sequences" if is_deterministic else "long_sequences"
-        ) not in record.tolerates
+        ) not in spec.tolerates
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         batch, tensors = self._checked(problem, tensors)

@@ -9,10 +9,10 @@ import torch
 
 import attnhub
 from attnhub.conformance.case import Inputs
-from attnhub.conformance.random_cases import random_case
 from attnhub.conformance.verdict import check_case
 from attnhub.registry.targets import catalogue
 from tests.support.helpers import ints, qkv
+from tests.support.random_cases import random_case
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 ARCHITECTURES = sorted({gpu.architecture for gpu in catalogue()} | {"cpu"})
@@ -69,7 +69,7 @@ def features_in(case, pass_):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_selector_never_picks_what_a_record_excludes(architecture, meta_calls):
+def test_the_selector_never_picks_what_a_spec_excludes(architecture, meta_calls):
     statuses, draw = attnhub.capabilities(architecture).backends, Random(architecture)
     for case, inputs in meta_calls:
         left_out = draw.sample([name for name in statuses if name != "sdpa-chunked"], draw.randrange(8))

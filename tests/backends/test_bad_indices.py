@@ -15,10 +15,10 @@ from attnhub.backends.guards import kernels, plain
 from attnhub.backends.guards.batch import Side
 from attnhub.call import faults
 from attnhub.conformance.oracle import reference
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.runtime import plan, plan_cache
 from tests.support.helpers import DEVICE, ON_CPU, ints, offsets, on, operands, randn, run_python
-from tests.support.holding import in_both_passes, unless_its_record_refuses
+from tests.support.holding import in_both_passes, unless_it_declares_a_refusal
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning", "error::attnhub.BadIndicesWarning")
 
@@ -90,7 +90,7 @@ def check_packed(backend, given, bounds, right, nan, words, **keywords):
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("bounds", "words"), [((199, 200), "max_seqlen_q"), ((200, 70), "max_seqlen_k")])
 def test_a_sequence_longer_than_its_bound(bounds, words, deterministic, backend):
-    tolerates = registry().records[backend.split(",")[0]].tolerates
+    tolerates = registry().specs[backend.split(",")[0]].tolerates
     is_confined = ("long_deterministic_sequences" if deterministic else "long_sequences") in tolerates
     right = [(0, 20), (290, 300)] if words == "max_seqlen_q" else [(0, 20)]
     right = [(0, 20), (220, 290), (290, 300)] if is_confined else right
@@ -152,7 +152,7 @@ def check_cache(backend, bad, words, lengths, table=None, new=0, packed=False, *
     tokens = {"k_new": k_new, "v_new": v_new} if new else {}
     exact = {name: x.double() for name, x in tokens.items()}
     truth = reference(q.double(), *expected[:, 1 : 1 + caches.shape[1]], cache_lengths=idle, **exact, **keywords)[0]
-    with unless_its_record_refuses(backend), reporting(words):
+    with unless_it_declares_a_refusal(backend), reporting(words):
         out, lse = attnhub.kvcache_attention(
             q, *caches, cache_lengths=ints(*lengths, device=DEVICE), **tokens, **keywords, backend=backend
         )

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 from attnhub.backends.common.tiles import families, family_of
 from attnhub.conformance.suite import CASES
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from tests.support import compile_ahead
 from tests.support.compile_ahead import VARIANTS, declared_passes, portable_backend, problem_of
 from tests.support.helpers import exhaustive_unless
@@ -68,9 +68,9 @@ def test_the_guards_compile(compiler, architecture):
     assert built == [{"offsets_kernel", "mark_kernel"}, {"offsets_kernel", "cache_kernel", "mark_kernel"}]
 
 
-def test_every_target_that_a_record_calls_compiled_is_compiled_here():
+def test_every_target_that_a_spec_calls_compiled_is_compiled_here():
     for name in "triton-cuda", "triton-rocm":
-        evidence = registry().records[name].evidence
+        evidence = registry().specs[name].evidence
         claimed = {*evidence.compiled, *evidence.run} - {"cpu"}
         assert claimed == {architecture for architecture in SHARED_MEMORY if portable_backend(architecture) == name}
 

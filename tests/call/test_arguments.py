@@ -10,7 +10,7 @@ import torch
 import attnhub
 from attnhub.api.explain import checked_call
 from attnhub.call.arguments import SCALARS, SCALARS_OF, TENSORS, TENSORS_OF, TUPLE_OF
-from attnhub.registry.records import fallback
+from attnhub.registry.specs import fallback
 from tests.support.helpers import ROOT, ints, qkv, run_python
 
 FUNCTIONS = {"dense": attnhub.attention, "packed": attnhub.varlen_attention, "cache": attnhub.kvcache_attention}
@@ -120,13 +120,13 @@ USE_THE_NEW_ARGUMENT = """
 import sys, pytest, torch
 sys.path.insert(0, sys.argv[1])
 import attnhub
-from attnhub.registry.records import fallback, registry
+from attnhub.registry.specs import fallback, registry
 
 q = torch.randn(1, 4, 2, 8, requires_grad=True)
 with pytest.raises(attnhub.UnsupportedError, match="does not support temperature=0.0"):
     attnhub.attention(q, q, q, temperature=0.0)
-record = fallback().model_dump()
-registry().records["sdpa-chunked"] = type(fallback())(**record | {"features": [*record["features"], "temperature"]})
+spec = fallback().model_dump()
+registry().specs["sdpa-chunked"] = type(fallback())(**spec | {"features": [*spec["features"], "temperature"]})
 with attnhub.record() as decisions, torch.autograd.forward_ad.dual_level():  # which goes through the ops
     for temperature in 2, None:
         attnhub.attention(q, q, q, temperature=temperature).sum().backward()

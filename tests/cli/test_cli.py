@@ -10,7 +10,7 @@ import torch
 import attnhub
 from attnhub.cli import bench, main
 from attnhub.conformance.worker import QUICK_CASES
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from tests.support.helpers import meta_qkv, run_python
 
 WORKLOADS = """
@@ -63,7 +63,7 @@ def test_the_version(command):
 def test_info_prints_the_capabilities(command, gpu):
     line, expected = "info" if gpu is None else f"info --gpu {gpu}", attnhub.capabilities(gpu)
     assert command(line) == (0, f"{expected}\n", "")
-    assert command(f"{line} --json").json()["backends"].keys() == registry().records.keys()
+    assert command(f"{line} --json").json()["backends"].keys() == registry().specs.keys()
 
 
 def test_explain_prints_the_decision(command):
@@ -169,7 +169,7 @@ def test_bench_reports_times_speeds_and_errors_that_agree(command):
             assert row["skipped"].startswith("fa2-rocm: ")
         else:
             assert 0 < row["error"] < 1e-5
-    assert found["capped", "forward", "auto"]["route"] in registry().records
+    assert found["capped", "forward", "auto"]["route"] in registry().specs
 
 
 def test_bench_prints_a_table_for_each_workload_that_is_named(command):

@@ -1,4 +1,4 @@
-"""Every backend against its own record: what it declares matches the oracle, and what it does not declare raises."""
+"""Every backend against its own spec: what it declares matches the oracle, and what it does not declare raises."""
 
 from dataclasses import replace
 
@@ -10,12 +10,12 @@ from attnhub.conformance.case import Inputs
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.suite import CASES, cases_for
 from attnhub.conformance.verdict import Mismatch, check_case
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.vocabulary import features_of
 from tests.support.helpers import BACKENDS, DEVICE, exhaustive_unless
-from tests.support.holding import hold_to_record
+from tests.support.holding import hold_to_spec
 
-RECORDS = registry().records
+SPECS = registry().specs
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
 
@@ -28,15 +28,15 @@ ROCM_SAMPLE = {
 
 def each_case():
     for backend in BACKENDS:
-        for name in cases_for(RECORDS[backend]):
+        for name in cases_for(SPECS[backend]):
             yield exhaustive_unless(backend != "triton-rocm" or name in ROCM_SAMPLE, name, backend)
 
 
 @pytest.mark.parametrize(("name", "backend"), list(each_case()))
 def test_case(name, backend):
-    case = cases_for(RECORDS[backend])[name]
-    if not hold_to_record(case, backend) and case.grad:
-        hold_to_record(replace(case, grad=False), backend)
+    case = cases_for(SPECS[backend])[name]
+    if not hold_to_spec(case, backend) and case.grad:
+        hold_to_spec(replace(case, grad=False), backend)
 
 
 def test_the_rocm_sample_reaches_every_row_of_its_tiles():
@@ -44,16 +44,16 @@ def test_the_rocm_sample_reaches_every_row_of_its_tiles():
     from attnhub.backends.common.tiles import family_of
     from tests.support.compile_ahead import problem_of
 
-    family, cases = family_of("gfx942"), cases_for(RECORDS["triton-rocm"])
+    family, cases = family_of("gfx942"), cases_for(SPECS["triton-rocm"])
     reached = [family.tiles_for(problem_of(cases[name])) for name in ROCM_SAMPLE]
     assert [row for row in family.tiles if row not in reached] == []
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_cases_run_everything_that_is_declared(backend):
-    """Otherwise a record could pass by refusing every case."""
+    """Otherwise a spec could pass by refusing every case."""
     covered = {"forward": set(), "backward": set()}
-    for case in cases_for(RECORDS[backend]).values():
+    for case in cases_for(SPECS[backend]).values():
         inputs = Inputs(case, DEVICE)
         for pass_ in covered if case.call != "cache" else ["forward"]:
             for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"):

@@ -25,7 +25,7 @@ from tests.support.helpers import (
     operands,
     randn,
 )
-from tests.support.holding import QKV, hold_call, hold_case, in_both_passes, unless_its_record_refuses
+from tests.support.holding import QKV, hold_call, hold_case, in_both_passes, unless_it_declares_a_refusal
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
@@ -99,7 +99,7 @@ def test_the_mask_of_each_packed_sequence_is_exact(keys, band, backend):
     cu_q = offsets(queries)
     keys, cu_k = keys or queries, offsets(keys) if keys else cu_q
     q, k, v = randn(sum(queries), 2, 64).zero_(), randn(sum(keys), 2, 64), torch.cat([one_hot(n)[0] for n in keys])
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out, lse = attnhub.varlen_attention(q, k, v, cu_q, cu_k, 40, 64, **band, return_lse=True, backend=backend)
     for rows, rows_lse, seq_k in zip(out.split(queries), lse.split(queries, 1), keys, strict=True):
         assert_sees(rows.transpose(0, 1), rows_lse, visible(len(rows), seq_k, **band))
@@ -110,7 +110,7 @@ def test_the_mask_of_each_packed_sequence_is_exact(keys, band, backend):
 @pytest.mark.parametrize("seq_q", [1, 8])
 def test_the_mask_over_a_cache_is_exact(seq_q, band, backend):
     held, (q, k, _) = (2, 8, 63), operands(3, seq_q, 64)
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out, lse = attnhub.kvcache_attention(
             q.zero_(), k, one_hot(64).repeat(3, 1, 1, 1), cache_lengths=ints(*held, device=DEVICE), finite_cache=True,
             **{"causal": False} | band, return_lse=True, backend=backend,
@@ -126,7 +126,7 @@ def test_alibi_measures_distance_from_the_bottom_right(call, causal, backend):
     (q, k, _), v, slopes = operands(1, 3, 9), one_hot(9), torch.tensor([0.5, 0.125])
     keywords = {"alibi_slopes": slopes.to(DEVICE), "causal": causal, "return_lse": True, "backend": backend}
     q.zero_()
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         if call == "dense":
             out, lse = attnhub.attention(q, k, v, **keywords)
         elif call == "packed":
@@ -190,7 +190,7 @@ def test_a_gradient_for_the_sinks_alone(backend):
 def test_fully_masked_rows_give_zeros(dtype, dim, backend):
     q, k, v = (randn(1, 8, 1, dim, dtype=dtype).requires_grad_() for _ in QKV)
     mask = (torch.arange(8, device=DEVICE) < 4)[:, None].repeat(1, 1, 1, 8)
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out, lse = attnhub.attention(q, k, v, mask=mask, return_lse="detached", backend=backend)
     out.backward(torch.randn_like(out))
     assert not out[:, 4:].any() and not q.grad[:, 4:].any()
@@ -207,7 +207,7 @@ def test_zero_sizes(batch, seq_q, seq_k, backend):
 @on("causal")
 def test_parts_without_keys_merge_to_nothing(backend):
     q, k, v = operands(1, 8, 2)
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out, lse = attnhub.attention(q, k, v, causal=True, return_lse=True, backend=backend)
         no_out, no_lse = attnhub.attention(q, k[:, :0], v[:, :0], return_lse=True, backend=backend)
     assert not out[:, :6].any() and (lse[..., :6] == -math.inf).all()
@@ -231,7 +231,7 @@ def test_empty_first_middle_and_last_sequences(backend):
 @on()
 def test_one_huge_token_gives_its_value(backend):
     x = torch.full((1, 1, 1, 64), 133120.0, dtype=torch.bfloat16, device=DEVICE)
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out = attnhub.attention(x, x, x, backend=backend)
     # A documented limit: these overflow on scores near 2**30, which no adapter can see coming. They must give NaN.
     assert torch.equal(out, x) or (backend.startswith(("fa2", "fa3", "fa4")) and out.isnan().all())
@@ -307,7 +307,7 @@ def test_nan_passes_through_features(name, backend):
     if name == "softcap":
         q[0, 3, 1, 7] = math.nan
     value = {"bias": bias, "softcap": 30.0}.get(name, per_head)
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out = attnhub.attention(q, k, v, **{name: value}, backend=backend)
     row = out[0, 3, 1].isnan()
     assert row.any() if (backend, name) == ("fa4", "sinks") else row.all()  # see its adapter
@@ -441,7 +441,7 @@ def test_dropout_is_fresh_and_follows_the_seed(backend):
 def test_a_checkpoint_recomputed_after_use_backend_has_ended(dropout_p, backend):
     q, k, _ = operands()
     v, d_out = one_hot(32).requires_grad_(), one_hot(32)
-    with unless_its_record_refuses(backend), attnhub.use_backend(backend):
+    with unless_it_declares_a_refusal(backend), attnhub.use_backend(backend):
         attnhub.explain(q, k, v, dropout_p=dropout_p)  # torch 2.11 leaves a checkpoint's hooks on if it raises
         out = checkpoint(attnhub.attention, q, k, v, dropout_p=dropout_p, use_reentrant=False)
     out.backward(d_out)

@@ -7,7 +7,7 @@ import attnhub
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import ROUNDING_FLOOR
 from tests.support.helpers import BACKENDS, DEVICE, ints, is_interpreted, offsets, on, operands, randn
-from tests.support.holding import hold_call, unless_its_record_refuses
+from tests.support.holding import hold_call, unless_it_declares_a_refusal
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 OURS = pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def assert_true_dv(backend, inputs, **keywords):
     """Each row has one clear winner, so only the rounding of the result may show."""
     dtype, attend = inputs[0].dtype, attnhub.varlen_attention if "cu_seqlens_q" in keywords else attnhub.attention
     leaves, d_out = [x.requires_grad_() for x in inputs], torch.randn_like(inputs[2])
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out = attend(*leaves, **keywords, backend=backend)
     truth = reference(*(x.double() for x in leaves), **keywords)[0]
     *others, dv = torch.autograd.grad(out, leaves, d_out)
@@ -102,7 +102,7 @@ def test_a_tiny_scale_is_as_a_scale_of_zero(feature, scale, backend):
 @pytest.mark.parametrize("softcap", [1e-46, 1e-40, 1e5, 1e38])
 def test_an_extreme_softcap(softcap, backend):
     (q, k, v), keywords = operands(1, 9), {"softcap": softcap, "causal": True}
-    with unless_its_record_refuses(backend):
+    with unless_it_declares_a_refusal(backend):
         out = attnhub.attention(q, k, v, **keywords, backend=backend)
     torch.testing.assert_close(
         out.double(), reference(q.double(), k.double(), v.double(), **keywords)[0], rtol=0, atol=2**-6
@@ -120,7 +120,7 @@ def test_lazily_negated_operands_and_gradients(backend):
     found = []
     for disguise in torch.clone, negated:
         leaves = [disguise(x).requires_grad_() for x in (q, k, v)]
-        with unless_its_record_refuses(backend):
+        with unless_it_declares_a_refusal(backend):
             out = attnhub.attention(*leaves, backend=backend)
         found.append([out, *torch.autograd.grad(out, leaves, disguise(d_out))])
     torch.testing.assert_close(*found)

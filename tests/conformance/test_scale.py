@@ -11,7 +11,6 @@ import torch
 import attnhub
 from attnhub.conformance.case import Inputs
 from attnhub.conformance.oracle import reference
-from attnhub.conformance.random_cases import random_case
 from attnhub.conformance.verdict import GRADIENT_FACTOR, find_fault
 from tests.support.helpers import (
     BACKENDS,
@@ -26,7 +25,8 @@ from tests.support.helpers import (
     run_python,
     train_step,
 )
-from tests.support.holding import declared_refusal, hold_to_record
+from tests.support.holding import declared_refusal, hold_to_spec
+from tests.support.random_cases import random_case
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
 
@@ -249,10 +249,10 @@ def test_random_calls(kind, backend, record_property):
     least = sum(is_admitted(case, backend) for case in cases)
     for case in cases:
         try:
-            ran += hold_to_record(case, backend) or (case.grad and hold_to_record(replace(case, grad=False), backend))
+            ran += hold_to_spec(case, backend) or (case.grad and hold_to_spec(replace(case, grad=False), backend))
         except AssertionError as error:
             raise AssertionError(f"{error}: {case}") from error
     record_property("calls_run", ran)
     assert ran >= least
     if not ran:
-        pytest.skip("its record refuses every call of this kind")
+        pytest.skip("its spec refuses every call of this kind")

@@ -14,12 +14,12 @@ from tests.support.helpers import ROOT, run_python
 
 PAGE = (ROOT / "docs" / "plugins.md").read_text()
 
-# A second package, whose records are mappings, and each wrong in its own way.
-FAULTY_RECORDS = """
+# A second package, whose specs are mappings, and each wrong in its own way.
+FAULTY_SPECS = """
 import tomllib
-from textbook_attention import RECORD
+from textbook_attention import SPEC
 
-honest = tomllib.loads(RECORD.read_text()) | {"outranks": []}
+honest = tomllib.loads(SPEC.read_text()) | {"outranks": []}
 boastful = honest | {"name": "boastful", "features": ["causal", "softcap"]}
 misspelt = honest | {"name": "misspelt", "features": ["casual"]}
 unbuilt = honest | {"name": "unbuilt", "adapter": "no_such_extension:Kernel", "install": "Build it first"}
@@ -37,7 +37,7 @@ SESSION = """
 import dataclasses, json, sys, torch, attnhub
 from attnhub.conformance.suite import CASES, cases_for
 from attnhub.conformance.verdict import Mismatch, check_case
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 
 def route(length=16, dtype=torch.float32, **keywords):
     q = torch.randn(1, length, 2, 8, dtype=dtype, requires_grad=True)
@@ -60,7 +60,7 @@ routes = {
 }
 seen["routes"] = {name: [d.forward, d.backward, d.rejected.get("textbook")] for name, d in routes.items()}
 seen["listed"] = attnhub.capabilities(torch.device("cpu")).model_dump(mode="json")["backends"]
-seen["verdicts"] = {name: verdict(case, "textbook") for name, case in cases_for(registry().records["textbook"]).items()}
+seen["verdicts"] = {name: verdict(case, "textbook") for name, case in cases_for(registry().specs["textbook"]).items()}
 seen["boastful"] = verdict(dataclasses.replace(CASES["plain"], softcap=2.0), "boastful")
 print(json.dumps(seen))
 """
@@ -77,7 +77,7 @@ def site(tmp_path_factory):
     with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
         wheel.extractall(site)
 
-    (site / "faulty.py").write_text(FAULTY_RECORDS)
+    (site / "faulty.py").write_text(FAULTY_SPECS)
     (site / "faulty-1.dist-info").mkdir()
     (site / "faulty-1.dist-info" / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
     (site / "faulty-1.dist-info" / "entry_points.txt").write_text(FAULTY_ENTRY_POINTS)
@@ -124,9 +124,9 @@ def test_a_broken_plugin_is_only_a_reason(seen):
 
 
 def test_the_page_explains_every_field_and_word():
-    models = schema.Record, schema.Limit, schema.Range, schema.Evidence
+    models = schema.BackendSpec, schema.Limit, schema.Range, schema.Evidence
     kinds = vocabulary.Feature, vocabulary.Circumstance, vocabulary.Size, vocabulary.DType, vocabulary.Pass
     words = {field for model in models for field in model.model_fields}
     words |= {word for kind in kinds for word in get_args(kind)}
-    words |= set(get_args(get_args(schema.Record.model_fields["dropout"].annotation)[0]))
+    words |= set(get_args(get_args(schema.BackendSpec.model_fields["dropout"].annotation)[0]))
     assert not words - set(re.findall(r"`([\w-]+)`", PAGE))

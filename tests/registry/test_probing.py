@@ -9,7 +9,7 @@ import torch
 
 import attnhub
 from attnhub.conformance.oracle import reference
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from tests.support.helpers import ints, meta_qkv, qkv, run_python
 
 CPU = torch.device("cpu")
@@ -66,7 +66,7 @@ def test_an_unusable_package_is_a_reason_with_the_way_to_install_it(name, stage)
     backend, files, words = UNUSABLE[name]
     stage.install(files)
     stage.pretend_gpu("mi300x" if backend == "fa2-rocm" else "a100")
-    status, install = attnhub.capabilities(CPU).backends[backend], registry().records[backend].install
+    status, install = attnhub.capabilities(CPU).backends[backend], registry().specs[backend].install
     assert not status.available
     assert words in status.reason
     assert "pip install" in install and install in status.reason
@@ -280,7 +280,7 @@ print(json.dumps([sorted(before), sorted(imported), sorted(sys.modules)]))
     assert not {"pydantic", "triton"} & {*before, *imported}
     assert not [name for name in imported if name.startswith(("attnhub.backends", "torch._dynamo", "typer", "rich"))]
     assert not {"triton", "flash_attn", "xformers", "torch._dynamo"} & set(called)
-    adapters = {record.adapter.split(":")[0] for record in registry().records.values()}
+    adapters = {spec.adapter.split(":")[0] for spec in registry().specs.values()}
     assert adapters & set(called) == {"attnhub.backends.adapters.sdpa_cpu", "attnhub.backends.chunked.backend"}
 
 

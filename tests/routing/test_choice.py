@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnhub
 from attnhub.conformance.oracle import reference
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.routing.choice import parse
 from tests.support.helpers import ints, meta_qkv, qkv
 
@@ -128,9 +128,9 @@ def test_other_spellings(alias, name):
 
 
 def test_every_alias_means_its_own_backend():
-    for record in registry().records.values():
-        for alias in record.aliases:
-            assert parse(alias) == parse(record.name), alias
+    for spec in registry().specs.values():
+        for alias in spec.aliases:
+            assert parse(alias) == parse(spec.name), alias
 
 
 def test_precedence(stage, monkeypatch):
@@ -240,7 +240,7 @@ def test_a_decision_on_a_cpu_is_short():
 @pytest.mark.parametrize("dim", [64, 512])
 def test_a_decision_names_every_backend_and_no_reason_twice(gpu, keywords, dim):
     decision = attnhub.explain(*meta_qkv(dim=dim, grad=True), gpu=gpu, **keywords)
-    assert set(re.findall(r"[\w-]+", str(decision))) >= registry().records.keys()
+    assert set(re.findall(r"[\w-]+", str(decision))) >= registry().specs.keys()
     lines = str(decision).partition("rejected:\n")[2].splitlines()
     reasons = [reason for line in lines for reason in line.split(": ", 1)[1].split("; ")]
     assert len(set(reasons)) == len(reasons) > 0
@@ -323,7 +323,7 @@ def test_capabilities_of_a_named_gpu_count_everything_as_installed():
     found = attnhub.capabilities("a100")
     assert isinstance(found, pydantic.BaseModel)
     assert type(found).model_validate(json.loads(found.model_dump_json())) == found
-    assert found.backends.keys() == registry().records.keys()
+    assert found.backends.keys() == registry().specs.keys()
     fa2, fa4, hopper = (found.backends[name] for name in ("fa2", "fa4", "triton-hopper"))
     assert (fa2.available, fa2.reason, fa2.evidence) == (True, None, "declared")
     assert "paged" in fa2.forward.features and "paged" not in fa2.backward.features

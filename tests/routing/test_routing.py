@@ -6,8 +6,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import attnhub
-from attnhub.registry.records import registry
 from attnhub.registry.schema import Defect, matches
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import catalogue, find_gpu
 from tests.support.fakes import staged
 from tests.support.helpers import meta_qkv
@@ -261,13 +261,13 @@ def version_edges(defect):
     ids=lambda value: value if isinstance(value, str) else value.because[:30],
 )
 def test_a_defect_applies_within_its_bounds_and_not_outside(defect, backend, tmp_path):
-    record = registry().records[backend]
-    possible = [name for name in ARCHITECTURES if matches(name, record.architectures)]
+    spec = registry().specs[backend]
+    possible = [name for name in ARCHITECTURES if matches(name, spec.architectures)]
     architecture = next(name for name in possible if matches(name, defect.architectures))
     (affected, spared), call = version_edges(defect), call_with(defect)
 
     with staged(tmp_path) as stage:
-        stand_in = stage.add_backend(backend, **record.model_dump(exclude={"adapter"}))
+        stand_in = stage.add_backend(backend, **spec.model_dump(exclude={"adapter"}))
 
         def applies(call=call, version=affected[0], architecture=architecture):
             stand_in.version = version

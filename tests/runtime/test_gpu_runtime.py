@@ -20,7 +20,7 @@ from attnhub.conformance.verdict import check_case
 from attnhub.registry.probing import installed
 from attnhub.registry.targets import target_of
 from tests.support.helpers import BACKENDS, DEVICE, HALF, OURS, PORTABLE, backends_with, ints, qkv, train_step
-from tests.support.holding import declared_refusal, hold_to_record
+from tests.support.holding import declared_refusal, hold_to_spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")]
 
@@ -163,7 +163,7 @@ def test_preemption_changes_no_result(dim, causal, deterministic, backend, reque
 )  # fmt: skip
 def test_replayed_launches_take_the_new_tensors(name, backend):
     for seed in range(4):  # the second call skips Triton's launcher, and the third may be replayed
-        if not hold_to_record(replace(CASES[name], seed=seed), backend):
+        if not hold_to_spec(replace(CASES[name], seed=seed), backend):
             assert backend not in PORTABLE
             pytest.skip("refused by its record")
 

@@ -26,7 +26,7 @@ from attnhub.api.explain import checked_call
 from attnhub.conformance.case import Case, Inputs
 from attnhub.plugin import Forward, Gradients
 from attnhub.registry import probing
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import resolve
 from attnhub.routing.eligibility import Requirements, unsupported_reasons
 
@@ -169,10 +169,10 @@ def problem_of(case):
 
 
 def declared_passes(name, architecture, case):
-    """The passes of the case that the backend's record promises on this architecture."""
-    record, demand = registry().records[name], Requirements(problem_of(case))
+    """The passes of the case that the backend's spec promises on this architecture."""
+    spec, demand = registry().specs[name], Requirements(problem_of(case))
     limits = probing.declared(name, resolve(architecture)).limits
-    return [p for p in ("forward", "backward") if not any(unsupported_reasons(record, limits, demand, p, forced=True))]
+    return [p for p in ("forward", "backward") if not any(unsupported_reasons(spec, limits, demand, p, forced=True))]
 
 
 def _launch_declared(name, architecture, case):
@@ -219,7 +219,7 @@ def build_guards(architecture, case):
 
     idle = mock.Mock(forward=results, cache=results, backward=lambda problem, tensors, *_: Gradients(*tensors[:3]))
     with compiling_for(architecture) as built, mock.patch.object(guards, "device_checks", lambda device: kernels):
-        launch_case(guards.guard(idle, registry().records["fa2"], problem_of(case), None), case)
+        launch_case(guards.guard(idle, registry().specs["fa2"], problem_of(case), None), case)
     return {kernel.name for kernel in built}
 
 

@@ -11,7 +11,7 @@ import torch
 from attnhub.backends.chunked.backend import Chunked
 from attnhub.plugin import Found
 from attnhub.registry import probing, targets
-from attnhub.registry.records import fallback, registry
+from attnhub.registry.specs import fallback, registry
 from attnhub.routing import choice, history, ranking, tables
 from attnhub.runtime import dropout, plan_cache
 
@@ -58,11 +58,11 @@ class Stage:
         """A backend that declares everything and ranks first on the CPU, unless `fields` say otherwise."""
         backend, factory = Fake(faults or {}), "make_" + name.replace("-", "_")
         self._patch.setattr(sys.modules[__name__], factory, lambda: backend, raising=False)
-        record = fallback().model_dump() | {
+        spec = fallback().model_dump() | {
             "name": name, "adapter": f"{__name__}:{factory}", "aliases": (), "fallback": False,
             "outranks": ("sdpa-cpu",), **fields,
         }  # fmt: skip
-        self._patch.setitem(registry().records, name, type(fallback())(**record))
+        self._patch.setitem(registry().specs, name, type(fallback())(**spec))
         forget_routing()
         return backend
 

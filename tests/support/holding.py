@@ -1,4 +1,4 @@
-"""Holding a backend to the oracle on the calls that its record admits, and to a refusal on the others."""
+"""Holding a backend to the oracle on the calls that its spec admits, and to a refusal on the others."""
 
 import contextlib
 from dataclasses import replace
@@ -8,13 +8,13 @@ import torch
 
 import attnhub
 from attnhub.conformance.verdict import check_call, check_case
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from tests.support.helpers import DEVICE
 
 QKV = ("q", "k", "v")
 
 
-def is_declared(case, record):
+def is_declared(case, spec):
     """Read from the case itself, not through the selector. Only what no size can make void is counted."""
     is_cache, dims = case.call == "cache", (case.dim, case.dim_v or case.dim)
     training = case.grad and not is_cache
@@ -41,15 +41,15 @@ def is_declared(case, record):
         "unaligned_cache": is_cache and case.strides == "odd",
     }
     return (
-        case.call in record.calls
-        and str(case.dtype).removeprefix("torch.") in record.dtypes
-        and all(dim in record.head_dim for dim in dims)
-        and all(feature in record.features for feature, value in used.items() if value)
+        case.call in spec.calls
+        and str(case.dtype).removeprefix("torch.") in spec.dtypes
+        and all(dim in spec.head_dim for dim in dims)
+        and all(feature in spec.features for feature, value in used.items() if value)
     )
 
 
-def hold_to_record(case, backend):
-    if not is_declared(case, registry().records[backend]):
+def hold_to_spec(case, backend):
+    if not is_declared(case, registry().specs[backend]):
         with pytest.raises(attnhub.UnsupportedError, match=f"{backend}: .*does not support"):
             check_case(case, backend, DEVICE)
         return False
@@ -65,7 +65,7 @@ def hold_to_record(case, backend):
 
 
 def declared_refusal(operands, keywords):
-    """Why the backend's record or its probe rules out the call, if either does. Nothing is built or run."""
+    """Why the backend's spec or its probe rules out the call, if either does. Nothing is built or run."""
     try:
         attnhub.explain(*operands, **keywords)
     except attnhub.UnsupportedError as refusal:
@@ -75,7 +75,7 @@ def declared_refusal(operands, keywords):
 
 
 @contextlib.contextmanager
-def unless_its_record_refuses(backend):
+def unless_it_declares_a_refusal(backend):
     try:
         yield
     except attnhub.UnsupportedError as error:
@@ -85,8 +85,8 @@ def unless_its_record_refuses(backend):
 
 
 def in_both_passes(check, backend):
-    """Runs `check(grad)` with gradients, or without if the record refuses only those."""
-    with unless_its_record_refuses(backend):
+    """Runs `check(grad)` with gradients, or without if the spec refuses only those."""
+    with unless_it_declares_a_refusal(backend):
         try:
             check(True)
         except attnhub.UnsupportedError as error:

@@ -16,7 +16,7 @@ from attnhub.bench.compare import Measurement
 from attnhub.bench.report import Benchmark
 from attnhub.cli import app
 from attnhub.registry import report, schema, vocabulary
-from attnhub.registry.records import registry
+from attnhub.registry.specs import registry
 from attnhub.registry.workloads import Workload
 from attnhub.routing import stored
 from tests.support.helpers import ROOT
@@ -25,7 +25,7 @@ MODULES = attnhub, attnhub.distributed, attnhub.flash_attn, attnhub.flash_attn.b
 RESULTS = report.Capabilities, report.BackendStatus, report.Support, Benchmark, Measurement
 # A file leaves out the fields that have their defaults, so those are part of its format.
 FILES = stored.RouteTable, stored.Point, stored.SavedCalls, Workload, schema.Gpu
-PLUGIN_FILES = schema.Record, schema.Limit, schema.Range, schema.Evidence
+PLUGIN_FILES = schema.BackendSpec, schema.Limit, schema.Range, schema.Evidence
 
 
 def call(name, function):
@@ -60,9 +60,9 @@ def surface():
         yield from describe(model.__name__, model)
     for kind in "Feature", "Circumstance", "Size":
         yield from (f"{kind} {word}" for word in get_args(getattr(vocabulary, kind)))
-    for record in registry().records.values():
-        if record.adapter.startswith("attnhub."):
-            yield from (f"backend {name}" for name in (record.name, *record.aliases))
+    for spec in registry().specs.values():
+        if spec.adapter.startswith("attnhub."):
+            yield from (f"backend {name}" for name in (spec.name, *spec.aliases))
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
             yield from (f"attnhub {name} {flag}" for flag in (*option.opts, *option.secondary_opts))

@@ -81,7 +81,7 @@ def _recognise(function: MaskFunction) -> Pattern | None:
     if factory == "packed_sequence_mask_function":
         return Pattern(document_ids=arguments[0])
     if factory == "remap_positions_for_packed_sequence":
-        # Positions rise by one inside a document, so a band over them is the same band over indices.
+        # Positions rise by one inside a document, so a window over them is the same window over indices.
         inner = _recognise(arguments[0])
         if inner is not None and inner.document_ids is None:
             return Pattern(inner.left, inner.right, counts_within_documents=True)
