@@ -11,8 +11,8 @@ from torch import Tensor
 from attnhub.call.torch_internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
-from ..support.flash import FlashAdapter, first_keys_to_read, new_gradients, operands, sides
-from ..support.probes import try_both_passes
+from .flash_family import FlashAdapter, first_keys_to_read, new_gradients, operands, sides
+from .probes import try_both_passes
 
 
 class FlashAttention2(FlashAdapter):

@@ -12,8 +12,8 @@ from attnhub.call.torch_internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 from attnhub.registry import targets
 
-from ..support.flash import FlashAdapter, new_gradients, operands, sides
-from ..support.probes import try_cache_call, try_call
+from .flash_family import FlashAdapter, new_gradients, operands, sides
+from .probes import try_cache_call, try_call
 
 try:
     import flash_attn_interface as interface  # type: ignore[import-not-found]

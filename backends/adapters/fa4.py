@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
-from ..support.flash import FlashAdapter, operands
+from .flash_family import FlashAdapter, operands
 
 
 class FlashAttention4(FlashAdapter):

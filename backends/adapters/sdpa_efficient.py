@@ -5,8 +5,8 @@ from torch import Tensor
 
 from attnhub.plugin import Forward, Found, Gradients, Problem, Tensors
 
-from ..support.cutlass import CutlassAdapter, Operands
-from ..support.probes import try_both_passes
+from .cutlass_family import CutlassAdapter, Operands
+from .probes import try_both_passes
 
 _FORWARD = torch.ops.aten._efficient_attention_forward.default
 _BACKWARD = torch.ops.aten._efficient_attention_backward.default

@@ -8,8 +8,8 @@ from torch.nn.attention import current_flash_attention_impl
 
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
-from ..support.flash import FlashAdapter, first_keys_to_read, sides
-from ..support.probes import try_both_passes
+from .flash_family import FlashAdapter, first_keys_to_read, sides
+from .probes import try_both_passes
 
 _FORWARD = torch.ops.aten._flash_attention_forward.default
 _BACKWARD = torch.ops.aten._flash_attention_backward.default

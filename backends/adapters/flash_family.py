@@ -7,11 +7,11 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 
-from . import cache
-from .acceleration import triton_works
-from .additive import finite_lse
-from .indices import first_seen_keys
-from .layout import aligned, with_aligned_operands
+from ..support import cache
+from ..support.acceleration import triton_works
+from ..support.additive import finite_lse
+from ..support.indices import first_seen_keys
+from ..support.layout import aligned, with_aligned_operands
 
 
 class FlashAdapter(Backend):

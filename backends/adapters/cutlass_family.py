@@ -1,4 +1,4 @@
-"""The conversions round the CUTLASS memory-efficient kernel, which PyTorch and xformers both offer."""
+"""The conversions around the CUTLASS memory-efficient kernel, which PyTorch and xformers both offer."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, Forward, Gradients, Problem, Tensors
 
-from .additive import additive_scores, empty_rows, expanded, finite_lse
-from .indices import locate_tokens
-from .layout import aligned, packed_tight
+from ..support.additive import additive_scores, empty_rows, expanded, finite_lse
+from ..support.indices import locate_tokens
+from ..support.layout import aligned, packed_tight
 
 _LSE_MULTIPLE = 32
 
