@@ -13,6 +13,7 @@ from .sequences import Dense
 
 # Elements in a block's scores, or in its keys. A GPU needs large blocks to hide its launches.
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24
+_BLOCK_COST = 2**16  # scores that a CPU computes in the time that one more block's operators take to start
 
 
 class Block(NamedTuple):
@@ -35,9 +36,24 @@ class Blocks:
         self.batch_step = max(1, budget // max(per_key * self.key_step, heads * self.query_step * width))
 
     def query_blocks(self) -> Iterator[tuple[slice, slice]]:
-        for batch in _steps(0, self.problem.batch if self.problem.heads else 0, self.batch_step):
+        for batch in self._batches():
             for rows in _steps(0, self.queries.length_bounds(batch)[1], self.query_step):
                 yield batch, rows
+
+    def _batches(self) -> Iterator[slice]:
+        """A block pads its sequences to the longest, so it ends early where the host sees unlike lengths."""
+        count = self.problem.batch if self.problem.heads else 0
+        if self.problem.call == "dense" or not (count and self.keys.lengths.is_cpu):
+            yield from _steps(0, count, self.batch_step)
+            return
+        start = most_q = most_k = scores = 0
+        for at, (q, k) in enumerate(zip(self.queries.lengths.tolist(), self.keys.lengths.tolist(), strict=True)):
+            most_q, most_k, scores = max(most_q, q), max(most_k, k), scores + q * k
+            padding = (at + 1 - start) * most_q * most_k - scores
+            if at - start == self.batch_step or padding * self.problem.heads > _BLOCK_COST:
+                yield slice(start, at)
+                start, most_q, most_k, scores = at, q, k, q * k
+        yield slice(start, count)
 
     def key_blocks(self, batch: slice, queries: slice) -> Iterator[Block]:
         """The blocks in which these queries may see a key."""

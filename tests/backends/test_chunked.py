@@ -1,5 +1,6 @@
 """The fallback with tiny blocks, so that every call takes many, and with the length bounds that it uses on a GPU."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -82,6 +83,14 @@ def test_blocks_stay_within_the_budget(batch, seq, heads, dim, visited):
         sequences_, queries, keys = (span.stop - span.start for span in block)
         assert sequences_ * heads * max(queries * keys, queries * dim, keys * dim) <= blocks._CPU_BLOCK
     assert len(visited) > 1
+
+
+@pytest.mark.parametrize("lengths", [[8] * 200 + [128] * 8, ([8] * 25 + [128]) * 8], ids=["sorted", "mixed"])
+def test_short_sequences_are_not_padded_to_long_neighbours(lengths, visited):
+    offsets = ints(0, *lengths).cumsum(0).int()
+    attnhub.varlen_attention(*(x[0] for x in qkv(1, sum(lengths))), offsets, offsets, 128, 128, backend="chunked")
+    computed = sum(math.prod(span.stop - span.start for span in block) for block in visited)
+    assert computed < 2 * sum(length**2 for length in lengths)
 
 
 def test_nan_in_one_packed_sequence_stays_there(tiny_blocks, unseen_lengths):

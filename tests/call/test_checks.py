@@ -142,7 +142,7 @@ BAD_CACHED = [
     ({"rotary_cos": zeros(10, 4), "rotary_sin": zeros(10, 4), "k_new": None, "v_new": None}, ValueError, "need k_new"),
     ({"k_new": zeros(2, 3, 2, 8, requires_grad=True)}, ValueError, "k_new requires a gradient.*torch.no_grad"),
     ({"finite_cache": "yes"}, TypeError, "finite_cache must be True or False"),
-    ({"backend": "sdpa-cpu"}, attnhub.UnsupportedError, "sdpa-cpu: does not support cache calls"),
+    ({"backend": "sdpa-cpu", "softcap": 5.0}, attnhub.UnsupportedError, "sdpa-cpu: does not support softcap"),
 ]
 
 

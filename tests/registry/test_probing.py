@@ -331,7 +331,7 @@ def test_a_backward_kernel_that_nothing_may_replace_raises_its_own_error(keyword
 def test_an_append_survives_a_kernel_that_fails(stage):
     stage.add_backend("mine", {"cache": BUILD_ERROR})
     (q, k, v), caches = qkv(seq=2), torch.zeros(2, 2, 9, 4, 32)
-    with pytest.warns(attnhub.BackendFailureWarning, match="sdpa-chunked runs"):
+    with pytest.warns(attnhub.BackendFailureWarning, match="sdpa-cpu runs"):
         out = attnhub.kvcache_attention(q, *caches, cache_lengths=ints(0, 0), k_new=k, v_new=v)
     torch.testing.assert_close(out, reference(q, k, v, causal=True)[0])
     assert torch.equal(caches[:, :, :2], torch.stack([k, v]))

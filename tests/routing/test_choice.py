@@ -198,7 +198,7 @@ def test_record_lists_the_calls_that_ran_in_order():
     attnhub.attention(q, k, v)
     assert [(d.forward, d.backward, d.basis) for d in outer] == [
         ("sdpa-cpu", "sdpa-cpu", "default"),
-        ("sdpa-chunked", None, "default"),
+        ("sdpa-cpu", None, "default"),
         ("sdpa-chunked", None, "forced"),
     ]
     assert inner == outer[1:]
