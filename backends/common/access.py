@@ -1,16 +1,21 @@
 """Finding a program's work, and moving tiles of (batch, seq, heads, dim) or (tokens, heads, dim) tensors."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import constant
+from attnhub.plugin import Problem
+
+from .direct_launch import SPECIALISED_BITS
+from .launch import constant, new_tuple
 
 # Heads whose blocks are interleaved. A few balance the load; all of them would overflow the L2 cache.
-HEAD_BAND = tl.constexpr(4)
+INTERLEAVED_HEADS = tl.constexpr(4)
 _MAX_ROW_STRIDE = 2**31 // 256  # offsets inside a tile are 32-bit
 
 
@@ -29,13 +34,38 @@ class Rows(NamedTuple):
     alignment: Any  # divides the batch and head strides. Triton itself only looks for multiples of 16
 
 
-def rows_of(x: Tensor) -> Rows:
-    if x.stride(-1) != 1 or x.stride(-3) > _MAX_ROW_STRIDE:
-        x = x.contiguous()
-    *batch, row, head, _ = x.stride()
-    batch_stride = batch[0] if batch else 0
-    row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
-    return Rows(x, batch_stride, head, constant(row), constant(x.shape[-1]), constant(math.gcd(batch_stride, head, 8)))
+def rows_of(*tensors: Tensor) -> tuple[list[Rows], Hashable]:
+    """Each tensor as Rows, and their part of a launch's variant. That leaves out dtypes and widths."""
+    rows: list[Rows] = []
+    variant: list[int] = []
+    for x in tensors:
+        strides = x.stride()
+        if strides[-1] != 1 or strides[-3] > _MAX_ROW_STRIDE:
+            x = x.contiguous()
+            strides = x.stride()
+            if strides[-3] > _MAX_ROW_STRIDE and x.shape[-3] == 1:
+                strides = (*strides[:-3], 0, *strides[-2:])
+        batch, row, head, _ = strides if len(strides) == 4 else (0, *strides)
+        alignment = constant(math.gcd(batch, head, 8))
+        rows.append(new_tuple(Rows, (x, batch, head, constant(row), constant(x.shape[-1]), alignment)))
+        variant += x.data_ptr() & 15, row, batch & SPECIALISED_BITS, head & SPECIALISED_BITS, batch == 1, head == 1
+    return rows, tuple(variant)
+
+
+def new_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def new_output(problem: Problem, q: Tensor) -> Tensor:
+    # Sizes parse faster by keyword, and faster still where there are none.
+    return new_like(q) if problem.dim_v == problem.dim else q.new_empty(size=(*q.shape[:-1], problem.dim_v))
+
+
+def new_lse(problem: Problem, q: Tensor) -> tuple[Tensor, int]:
+    """An LSE, and the stride of its heads."""
+    if problem.call == "packed" or problem.packed_queries:
+        return q.new_empty(size=(problem.heads, problem.tokens_q), dtype=torch.float32), problem.tokens_q
+    return q.new_empty(size=(problem.batch, problem.heads, problem.seq_q), dtype=torch.float32), problem.seq_q
 
 
 class Span(NamedTuple):
@@ -47,9 +77,9 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def span_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor) -> Span:
+def span_of(Offsets: tl.tensor, batch: tl.tensor, max_seqlen: tl.tensor) -> Span:
     if Offsets is None:
-        span = Span(batch, tl.cast(0, tl.int32), longest)
+        span = Span(batch, tl.cast(0, tl.int32), max_seqlen)
     else:
         first = tl.load(Offsets + batch)
         span = Span(batch, first, tl.load(Offsets + batch + 1) - first)
@@ -58,12 +88,12 @@ def span_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor) -> Span:
 
 @triton.jit
 def locate(blocks: tl.tensor, heads: tl.tensor, HEADS_OUTERMOST: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Program number -> (batch, head, block), one band of heads after another. A flat grid has no 65535 limit."""
+    """Program number -> (batch, head, block), a few interleaved heads at a time. A flat grid has no 65535 limit."""
     program = tl.program_id(0)
-    band = program // (HEAD_BAND * blocks) * HEAD_BAND
-    width = tl.minimum(HEAD_BAND, tl.num_programs(0) // blocks - band)
-    rank = program - band * blocks
-    pair = band + rank % width
+    first = program // (INTERLEAVED_HEADS * blocks) * INTERLEAVED_HEADS
+    width = tl.minimum(INTERLEAVED_HEADS, tl.num_programs(0) // blocks - first)
+    rank = program - first * blocks
+    pair = first + rank % width
     if HEADS_OUTERMOST:
         batches = tl.num_programs(0) // blocks // heads
         batch, head = pair % batches, pair // batches

@@ -1,4 +1,4 @@
-"""Writing new tokens into a cache, and turning them and the queries by their positions: one launch."""
+"""Writing new tokens into a cache, and applying RoPE to them and to the queries, in one launch."""
 
 import triton
 import triton.language as tl
@@ -7,9 +7,10 @@ from torch import Tensor
 from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
-from .access import Rows, Span, head_pointer, rows_of, span_of
-from .launch import allocate, ceil_div, launch, padded
-from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
+from .access import Rows, Span, head_pointer, new_like, rows_of, span_of
+from .direct_launch import traits
+from .launch import Launcher, ceil_div, launcher_for, padded
+from .paging import Cache, Pages, caches_of, count_keys, find_slots, pages_of, slot_pointers
 
 _HEADS = 8  # per program
 
@@ -34,7 +35,7 @@ def _load_heads(
 
 
 @triton.jit
-def _load_turned(
+def _load_rotated(
     X: Rows, Cos: tl.tensor, Sin: tl.tensor, position: tl.tensor, span: Span, index: tl.tensor, heads: tl.tensor,
     columns: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -45,17 +46,17 @@ def _load_turned(
         else:
             leads = columns < HALF
             angle, partner = columns % HALF, tl.where(leads, columns + HALF, columns - HALF)
-        turns, at = columns < 2 * HALF, tl.cast(position, tl.int64) * HALF + angle
-        cos = tl.load(Cos + at, mask=turns, other=0.0).to(tl.float32)
-        sin = tl.load(Sin + at, mask=turns, other=0.0).to(tl.float32)
-        other = _load_heads(X, span, index, heads, partner, live & turns).to(tl.float32)
-        x = tl.where(turns, (x.to(tl.float32) * cos + tl.where(leads, -other, other) * sin).to(x.dtype), x)
+        rotates, at = columns < 2 * HALF, tl.cast(position, tl.int64) * HALF + angle
+        cos = tl.load(Cos + at, mask=rotates, other=0.0).to(tl.float32)
+        sin = tl.load(Sin + at, mask=rotates, other=0.0).to(tl.float32)
+        other = _load_heads(X, span, index, heads, partner, live & rotates).to(tl.float32)
+        x = tl.where(rotates, (x.to(tl.float32) * cos + tl.where(leads, -other, other) * sin).to(x.dtype), x)
     return x
 
 
 @triton.jit(do_not_specialize=["batches", "seq_q", "seq_new", "capacity", "pages", "table_stride", "heads", "kv_heads"])
 def append_kernel(
-    Q: Rows, TurnedQ: Rows, NewK: Rows, NewV: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor,
+    Q: Rows, RotatedQ: Rows, NewK: Rows, NewV: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor,
     Offsets: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor,
     capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
     D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -73,38 +74,44 @@ def append_kernel(
     if Cos is not None:  # noqa: SIM102 (this test is made at compile time, the next at run time)
         if (index >= 0) & (index < queries.length):
             live, position = (head < heads)[:, None], tl.maximum(keys - queries.length + index, 0)
-            q = _load_turned(Q, Cos, Sin, position, queries, index, head, columns, live, HALF, INTERLEAVED)
-            pointers = head_pointer(TurnedQ, Span(batch, queries.first + index, queries.length), head)
+            q = _load_rotated(Q, Cos, Sin, position, queries, index, head, columns, live, HALF, INTERLEAVED)
+            pointers = head_pointer(RotatedQ, Span(batch, queries.first + index, queries.length), head)
             tl.store(pointers[:, None] + columns, q, mask=live & (columns < Q.width))
 
     if (keys > 0) & (index >= 0) & (index < new.length) & (tl.program_id(1) * HEADS < kv_heads):
         position = keys - new.length + index
         page, slot = find_slots(P, table_stride, batch, tl.zeros_like(head) + position, head < kv_heads)
         live = ((head < kv_heads) & (page >= 0) & (page < pages))[:, None]
-        k = _load_turned(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
+        k = _load_rotated(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
         tl.store(slot_pointers(K, page, slot, head, columns), k, mask=live & (columns < K.width))
         v = _load_heads(NewV, new, index, head, value_columns, live)
         tl.store(slot_pointers(V, page, slot, head, value_columns), v, mask=live & (value_columns < V.width))
 
 
-def append(problem: Problem, tensors: CacheTensors) -> Tensor:
-    """Write the new tokens into the cache, and return q: turned, if there are rotary tables."""
-    q, k_new, v_new = tensors.q, tensors.k_new, tensors.v_new
+def append(problem: Problem, tensors: CacheTensors, launcher: Launcher | None = None) -> Tensor:
+    """Write the new tokens into the cache. Returns q, rotated if there are rotary tables."""
+    q, k_new, v_new, cos, sin = tensors.q, tensors.k_new, tensors.v_new, tensors.rotary_cos, tensors.rotary_sin
     if k_new is None or v_new is None:
         return q
-    cos = sin = None
-    if tensors.rotary_cos is not None and tensors.rotary_sin is not None and tensors.rotary_cos.numel():
-        cos, sin = tensors.rotary_cos.contiguous(), tensors.rotary_sin.contiguous()
-    turned = q if cos is None else allocate(q, q.shape)
+    if cos is None or sin is None or not cos.numel():
+        cos = sin = None
+        rotated, half, heads = q, 0, problem.kv_heads
+        (new_k, new_v), layouts = rows_of(k_new, v_new)
+        q_rows = rotated_rows = None
+    else:
+        cos, sin, half, heads = cos.contiguous(), sin.contiguous(), cos.shape[1], problem.heads
+        rotated = new_like(q)
+        (new_k, new_v, q_rows, rotated_rows), layouts = rows_of(k_new, v_new, q, rotated)
     seq_new = k_new.shape[-3]
     tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(problem.seq_q, seq_new)
-    pages, table_stride = pages_of(tensors)
-    launch(
-        append_kernel, (tokens, ceil_div(problem.kv_heads if cos is None else problem.heads, _HEADS)),
-        rows_of(q), rows_of(turned), rows_of(k_new), rows_of(v_new), cache_of(tensors.k_cache),
-        cache_of(tensors.v_cache), pages, tensors.cache_lengths, tensors.cu_seqlens_q, cos, sin,
-        problem.batch, problem.seq_q, seq_new, cache_capacity(tensors), len(tensors.k_cache), table_stride,
-        problem.heads, problem.kv_heads, padded(problem.dim), padded(problem.dim_v), _HEADS,
-        0 if cos is None else cos.shape[1], problem.rotary == "interleaved",
+    (caches, cache_layouts), (pages, table_stride) = caches_of(tensors), pages_of(tensors)
+    vectors = tensors.cache_lengths, tensors.cu_seqlens_q, cos, sin
+    arguments = (
+        q_rows, rotated_rows, new_k, new_v, *caches, pages, *vectors, problem.batch, problem.seq_q, seq_new,
+        cache_capacity(tensors), tensors.k_cache.shape[0], table_stride, problem.heads, problem.kv_heads,
+        padded(problem.dim), padded(problem.dim_v), _HEADS, half, problem.rotary == "interleaved",
     )  # fmt: skip
-    return turned
+    variant = layouts, cache_layouts, traits((*vectors, tensors.page_table)), half
+    grid = tokens, ceil_div(heads, _HEADS), 1
+    (launcher or launcher_for(problem)).launch(append_kernel, grid, arguments, q.get_device(), variant)
+    return rotated

@@ -14,17 +14,20 @@ import triton.language as tl
 from packaging.version import Version
 
 # For AMD, Triton also specialises on the size of each storage.
-IS_UNDERSTOOD = Version(triton.__version__).release < (3, 10) and not torch.version.hip
+DIRECT_LAUNCH_SUPPORTED = Version(triton.__version__).release < (3, 10) and not torch.version.hip
+
+# Triton specialises an integer on these bits, which tell its type and divisibility, and on whether it is 1.
+SPECIALISED_BITS = -(2**31) | 15
 
 _RUNTIME = triton.knobs.runtime
 
-Launcher = Callable[[tuple[int, ...], Sequence[Any], Any], None]  # of the grid, the arguments and the current device
+Binary = Callable[[tuple[int, ...], Sequence[Any], Any], None]  # takes the grid, the arguments and the current device
 
 
 def variant_of(function: Any, arguments: tuple[Any, ...]) -> Hashable:
     """Equal for two launches only if Triton would run the same build for both."""
     constants = _first_constant(function)
-    return _traits(arguments[:constants]), arguments[constants:]
+    return traits(arguments[:constants]), arguments[constants:]
 
 
 @functools.cache
@@ -33,14 +36,15 @@ def _first_constant(function: Any) -> int:
     return [*kinds, tl.constexpr].index(tl.constexpr)
 
 
-def _traits(values: Sequence[Any]) -> tuple[Any, ...]:
+def traits(values: Sequence[Any]) -> tuple[Any, ...]:
+    """What Triton specialises these values on."""
     # One expression, since a call for each of sixty values would take as long as Triton does.
     return tuple([
         None if x is None
         else (x == 1, x & 15 == 0, x >> 31) if (kind := type(x)) is int
         else x.value if kind is tl.constexpr
         else kind if kind is float or kind is bool
-        else _traits(x) if isinstance(x, tuple)
+        else traits(x) if isinstance(x, tuple)
         else (x.dtype, x.data_ptr() & 15 == 0)
         for x in values
     ])  # fmt: skip
@@ -50,15 +54,15 @@ def current_device() -> Any:
     return triton.runtime.driver.active.get_current_device()
 
 
-def launcher_of(compiled: Any) -> Launcher:
+def binary_of(compiled: Any) -> Binary:
     """A function that does `compiled[grid](*arguments)`. Any descriptors must be the kernel's first arguments."""
 
-    def as_triton_does(grid: tuple[int, ...], arguments: Sequence[Any], device: Any) -> None:
+    def through_triton(grid: tuple[int, ...], arguments: Sequence[Any], device: Any) -> None:
         compiled[grid](*arguments)
 
     run = compiled.run
-    if not IS_UNDERSTOOD or run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
-        return as_triton_does
+    if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return through_triton
 
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
@@ -79,17 +83,19 @@ def launcher_of(compiled: Any) -> Launcher:
     def directly(grid: tuple[int, ...], arguments: Sequence[Any], device: Any) -> None:
         enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):  # a profiler is watching
-            return as_triton_does(grid, arguments, device)
-        flat: list[Any] = []
-        for (swizzle, size, dtype, block), each in zip(formats, arguments):  # noqa: B905, since a keyword is slower
-            shape, strides = each.shape, each.strides
-            flat.append(encode(each.base.data_ptr(), swizzle, size, dtype, block, shape, strides, 0))
-            flat += shape
-            flat += strides
-        flat += arguments[len(formats) :]
+            return through_triton(grid, arguments, device)
+        if formats:
+            flat: list[Any] = []
+            for (swizzle, size, dtype, block), each in zip(formats, arguments):  # noqa: B905, since a keyword is slower
+                shape, strides = each.shape, each.strides
+                flat.append(encode(each.base.data_ptr(), swizzle, size, dtype, block, shape, strides, 0))
+                flat += shape
+                flat += strides
+            flat += arguments[len(formats) :]
+            arguments = flat
         if takes_a_list:
-            launch_in_c(*grid, stream_of(device), *fixed, flat)
+            launch_in_c(*grid, stream_of(device), *fixed, arguments)
         else:
-            launch_in_c(*grid, stream_of(device), *fixed, *flat)
+            launch_in_c(*grid, stream_of(device), *fixed, *arguments)
 
     return directly

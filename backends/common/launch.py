@@ -1,25 +1,30 @@
-"""Launching a kernel, on a GPU or in the interpreter."""
+"""Launching a kernel, on a GPU or in the interpreter.
 
-import contextlib
+A launch's variant is a cheap key that is equal for two launches only if Triton would run the same binary for both.
+The first launch of a variant goes through Triton, and later ones go straight to its binary.
+"""
+
 import functools
-import threading
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from attnhub.plugin import Problem
 
 from . import direct_launch
 from .tiles import Tile
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+_IS_DIRECT = direct_launch.DIRECT_LAUNCH_SUPPORTED and not INTERPRETED
 
 # Reused objects speed up Triton's cache lookup.
 constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
 
-_launchers: dict[Hashable, direct_launch.Launcher] = {}
+# `new_tuple(Rows, fields)` takes half the time of `Rows(*fields)`.
+new_tuple = tuple.__new__
 
 
 class NullPointer:
@@ -32,59 +37,56 @@ class NullPointer:
         return 0
 
 
-class Journal(NamedTuple):
-    allocations: list[tuple[Tensor, bool]]
-    launches: list[tuple[Any, tuple[int, ...], tuple[Any, ...]]]
+class Launcher:
+    """Launches kernels and keeps their binaries, by variant."""
+
+    def __init__(self) -> None:
+        self._binaries: dict[Hashable, direct_launch.Binary] = {}
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...], device: int, variant: Hashable,
+        tile: Tile | None = None, warps: int = 4,
+    ) -> None:  # fmt: skip
+        """`variant` must cover what Triton specialises on, except for what is the same in all of this launcher's
+        launches of the kernel. tests/backends/test_variants.py checks that for every caller."""
+        key = kernel.fn, device, tile, variant
+        if binary := self._binaries.get(key):
+            binary(grid, arguments, device)
+        elif (compiled := _launch_through_triton(kernel, grid, arguments, tile, warps)) and _IS_DIRECT:
+            self._binaries[key] = direct_launch.binary_of(compiled)
 
 
-class _ThreadState(threading.local):
-    journal: Journal | None = None
+def launcher_for(problem: Problem, fixed: Hashable = None) -> Launcher:
+    """The launcher that serves all problems that differ from this one only in their sizes and scale.
+
+    `fixed` is whatever else the caller's variants leave out.
+    """
+    kind = problem._replace(
+        batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, scale=0.0, equal_lengths=False,
+        bias_shape=problem.bias_shape and (), mask_shape=problem.mask_shape and (),
+    )  # fmt: skip
+    return _shared_launcher((kind, fixed))
 
 
-_state = _ThreadState()
+@functools.lru_cache(maxsize=1024)
+def _shared_launcher(kind: Hashable) -> Launcher:
+    return Launcher()
 
 
-@contextlib.contextmanager
-def journaling() -> Iterator[Journal]:
-    """Note this thread's allocations and launches, for replay.py."""
-    _state.journal = Journal([], [])
-    try:
-        yield _state.journal
-    finally:
-        _state.journal = None
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, variant: Hashable = None) -> None:
+    """A launch that nothing was prepared for. Without a `variant`, one is derived from all the arguments."""
+    device = 0
+    if _IS_DIRECT:
+        device = direct_launch.current_device()
+        if variant is None:
+            variant = direct_launch.variant_of(kernel.fn, arguments)
+    _shared_launcher(None).launch(kernel, (*grid, 1, 1)[:3], arguments, device, variant)  # type: ignore[arg-type]
 
 
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None, zeroed: bool = False) -> Tensor:
-    x = (like.new_zeros if zeroed else like.new_empty)(size=shape, dtype=dtype)  # by keyword, it parses faster
-    if _state.journal:
-        _state.journal.allocations.append((x, zeroed))
-    return x
-
-
-def launch(
-    kernel: Any, grid: tuple[int, ...], *arguments: Any, tile: Tile | None = None, warps: int = 4,
-    variant: Hashable = None,
-) -> None:  # fmt: skip
-    """`variant` must determine all that the kernel is specialised on. A kernel that takes descriptors needs one."""
-    grid = (*grid, 1, 1)[:3]
-    if INTERPRETED:
-        variant = None
-    elif variant is None and direct_launch.IS_UNDERSTOOD:
-        variant = direct_launch.variant_of(kernel.fn, arguments)
-    key = variant is not None and (kernel.fn, device := direct_launch.current_device(), tile, warps, variant)
-    if launcher := _launchers.get(key):
-        launcher(grid, arguments, device)
-    elif compiled := _build_and_launch(kernel, grid, arguments, tile, warps):
-        launcher = direct_launch.launcher_of(compiled)
-        if key:
-            _launchers[key] = launcher
-    if _state.journal:
-        _state.journal.launches.append((launcher, grid, arguments))
-
-
-def _build_and_launch(
+def _launch_through_triton(
     kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, warps: int
 ) -> Any:
+    """Returns the compiled kernel, or None in the interpreter."""
     options = {"num_warps": warps, "enable_fp_fusion": True}  # Triton 3.10 turns fusion off unless asked
     if tile:
         options["num_warps"], options["num_stages"] = tile.warps, tile.stages

@@ -1,16 +1,17 @@
 """Addressing a dense or paged cache, and counting its keys."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from attnhub.call.faults import Fault
 from attnhub.plugin import CacheTensors
 
-from .launch import constant
+from .direct_launch import SPECIALISED_BITS
+from .launch import constant, new_tuple
 
 OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
 
@@ -32,15 +33,31 @@ class Pages(NamedTuple):
     size: Any
 
 
-def cache_of(x: Tensor) -> Cache:
-    page, slot, head, column = x.stride()
-    return Cache(x, page, slot, head, column, constant(x.shape[-1]), constant(math.gcd(page, slot, head, 8)))
+def caches_of(tensors: CacheTensors) -> tuple[list[Cache], Hashable]:
+    """The key and the value cache, and their part of a launch's variant. That leaves out dtypes and widths."""
+    caches: list[Cache] = []
+    variant: list[int] = []
+    for x in tensors.k_cache, tensors.v_cache:
+        page, slot, head, column = x.stride()
+        alignment = constant(math.gcd(page, slot, head, 8))
+        caches.append(new_tuple(Cache, (x, page, slot, head, column, constant(x.shape[-1]), alignment)))
+        variant += (
+            x.data_ptr() & 15,
+            page & SPECIALISED_BITS,
+            slot & SPECIALISED_BITS,
+            head & SPECIALISED_BITS,
+            column & SPECIALISED_BITS,
+        )
+        variant += page == 1, slot == 1, head == 1, column == 1
+    return caches, tuple(variant)
 
 
 def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:
     """The page table, and its row stride. That grows with the lengths, so kernels do not specialise on it."""
     table = tensors.page_table
-    return (None, 0) if table is None else (Pages(table, constant(tensors.k_cache.shape[1])), table.stride(0))
+    if table is None:
+        return None, 0
+    return new_tuple(Pages, (table, constant(tensors.k_cache.shape[1]))), table.stride()[0]
 
 
 def new_tokens(tensors: CacheTensors) -> int:

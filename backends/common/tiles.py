@@ -56,20 +56,22 @@ class Family(Data):
     tiles: tuple[Tiles, ...]
 
     def __hash__(self) -> int:
-        return id(self)  # it is part of a key on every call
+        return id(self)  # hashing every row would take longer than a launch
+
+    def row_for(self, problem: Problem, short: bool) -> Tiles:
+        """The first row that admits the problem. Whether it is `short` is all that depends on its sizes."""
+        dim, traits = max(problem.dim, problem.dim_v), {
+            "float32": problem.dtype == torch.float32, "dense_scores": bool(problem.bias_shape or problem.mask_shape),
+            "dropout": problem.dropout_p > 0, "short": short,
+        }  # fmt: skip
+        return next(row for row in self.tiles if dim <= row.dim and all(traits[trait] for trait in row.when))
 
     def tiles_for(self, problem: Problem) -> Tiles:
-        keys = problem.seq_k if problem.left is None or problem.right is None else problem.left + problem.right
-        return _first_row(
-            self, max(problem.dim, problem.dim_v), float32=problem.dtype == torch.float32,
-            dense_scores=bool(problem.bias_shape or problem.mask_shape), dropout=problem.dropout_p > 0,
-            short=keys < _SHORT,
-        )  # fmt: skip
+        return self.row_for(problem, is_short(problem))
 
 
-@functools.cache
-def _first_row(family: Family, dim: int, **traits: bool) -> Tiles:
-    return next(row for row in family.tiles if dim <= row.dim and all(traits[trait] for trait in row.when))
+def is_short(problem: Problem) -> bool:
+    return (problem.seq_k if problem.left is None or problem.right is None else problem.left + problem.right) < _SHORT
 
 
 @functools.cache

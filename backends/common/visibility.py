@@ -1,4 +1,8 @@
-"""Which keys a block of queries sees, and the reverse: the blocks to visit, and the few of them that need a mask."""
+"""Which keys a block of queries sees, and the reverse: the blocks to visit, and the few of them that need a mask.
+
+`key_bounds` and `query_bounds` define the window for every kernel. A query stands at its position among the keys, and a
+key at its position among the queries.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,25 +10,15 @@ import triton
 import triton.language as tl
 
 from .access import Rows, Span, load_tile
-from .scores import Features
+from .features import Features
+from .scores import split_columns
 
 NOWHERE = tl.constexpr(2**30)
 
 
-class Reach(NamedTuple):
-    """Along the other axis. Each row sees from `starts` to `ends`; some row from `start` to `end`; every row from
-    `full_start` to `full_end`."""
-
-    starts: Any
-    ends: Any
-    start: Any
-    end: Any
-    full_start: Any
-    full_end: Any
-
-
 @triton.jit
 def live_keys(F: Features, batch: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The start and end of a sequence's key range."""
     start, end = tl.cast(0, tl.int32), keys
     if F.key_start is not None:
         start = tl.minimum(tl.maximum(tl.load(F.key_start + batch), 0), keys)
@@ -57,81 +51,102 @@ def load_keys(
 
 
 @triton.jit
-def _reach(
-    before: tl.tensor, after: tl.tensor, start: tl.tensor, end: tl.tensor, centres: tl.tensor, first_centre: tl.tensor,
-    last_centre: tl.tensor,
-) -> Reach:  # fmt: skip
-    starts, ends = tl.zeros_like(centres) + start, tl.zeros_like(centres) + end
-    full_start, full_end = start, end
+def _narrow(
+    start: tl.tensor, end: tl.tensor, first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor
+) -> tuple[tl.tensor, ...]:
     if before is not None:
-        starts = tl.maximum(centres - before, start)
-        full_start, start = tl.maximum(last_centre - before, start), tl.maximum(first_centre - before, start)
+        start = tl.maximum(first - before, start)
     if after is not None:
-        ends = tl.minimum(centres + after + 1, end)
-        full_end, end = tl.minimum(first_centre + after + 1, end), tl.minimum(last_centre + after + 1, end)
-    return Reach(starts, ends, start, end, full_start, full_end)
+        end = tl.minimum(last + after + 1, end)
+    return start, end
 
 
 @triton.jit
-def keys_in_reach(
-    F: Features, batch: tl.tensor, keys: tl.tensor, positions: tl.tensor, first_position: tl.tensor,
-    last_position: tl.tensor,
-) -> Reach:  # fmt: skip
+def key_bounds(F: Features, start: tl.tensor, end: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+    """Of the keys from `start` to `end`, those that some query at a position from `first` to `last` sees.
+
+    With `first` and `last` swapped, those that every such query sees. With a vector for both, those of each query.
+    """
+    return _narrow(start, end, first, last, F.left, F.right)
+
+
+@triton.jit
+def query_bounds(F: Features, start: tl.tensor, end: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+    """The reverse of `key_bounds`: the queries that see keys at these positions."""
+    return _narrow(start, end, first, last, F.right, F.left)
+
+
+@triton.jit
+def hide_before(x: tl.tensor, columns: tl.tensor, starts: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """`x` with `value` in the columns before each row's start."""
+    fixed, per_thread = split_columns(columns)
+    return tl.where(fixed >= starts - per_thread, x, value)
+
+
+@triton.jit
+def hide_from(x: tl.tensor, columns: tl.tensor, ends: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """`x` with `value` in the columns from each row's end on."""
+    fixed, per_thread = split_columns(columns)
+    return tl.where(fixed < ends - per_thread, x, value)
+
+
+class Visible(NamedTuple):
+    """What a tile's rows see along the other axis. Each row sees from `starts` to `ends`; some row from `start` to
+    `end`, which the tile visits; and every row from `full_start` to `full_end`, which needs no mask."""
+
+    starts: Any
+    ends: Any
+    start: Any
+    end: Any
+    full_start: Any
+    full_end: Any
+
+
+@triton.jit
+def visible_keys(
+    F: Features, batch: tl.tensor, keys: tl.tensor, positions: tl.tensor, first: tl.tensor, last: tl.tensor
+) -> Visible:
     start, end = live_keys(F, batch, keys)
-    return _reach(F.left, F.right, start, end, positions, first_position, last_position)
+    zeros = tl.zeros_like(positions)
+    starts, ends = key_bounds(F, zeros + start, zeros + end, positions, positions)
+    full_start, full_end = key_bounds(F, start, end, last, first)
+    start, end = key_bounds(F, start, end, first, last)
+    return Visible(starts, ends, start, end, full_start, full_end)
 
 
 @triton.jit
-def queries_in_reach(
+def visible_queries(
     F: Features, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, k0: tl.tensor, KEYS: tl.constexpr
-) -> Reach:
-    key, shift = k0 + tl.arange(0, KEYS), keys - queries
-    reach = _reach(F.right, F.left, tl.cast(0, tl.int32), queries, key - shift, k0 - shift, k0 + KEYS - 1 - shift)
+) -> Visible:
+    key, shift, zero = k0 + tl.arange(0, KEYS), keys - queries, tl.cast(0, tl.int32)
+    zeros, first, last = tl.zeros_like(key), k0 - shift, k0 + KEYS - 1 - shift
+    starts, ends = query_bounds(F, zeros, zeros + queries, key - shift, key - shift)
+    full_start, full_end = query_bounds(F, zero, queries, last, first)
+    start, end = query_bounds(F, zero, queries, first, last)
     if F.key_start is not None or F.key_end is not None:
-        start, end = live_keys(F, batch, keys)
-        reach = Reach(
-            tl.where((key >= start) & (key < end), reach.starts, NOWHERE), reach.ends,
-            reach.start, tl.where((k0 + KEYS > start) & (k0 < end), reach.end, 0),
-            tl.where((k0 >= start) & (k0 + KEYS <= end), reach.full_start, NOWHERE), reach.full_end,
-        )  # fmt: skip
-    return reach
+        key_start, key_end = live_keys(F, batch, keys)
+        starts = tl.where((key >= key_start) & (key < key_end), starts, NOWHERE)
+        end = tl.where((k0 + KEYS > key_start) & (k0 < key_end), end, 0)
+        full_start = tl.where((k0 >= key_start) & (k0 + KEYS <= key_end), full_start, NOWHERE)
+    return Visible(starts, ends, start, end, full_start, full_end)
 
 
 @triton.jit
-def _column_parts(x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Column numbers in two parts. In NVIDIA's matrix layout the first is a constant, which saves a register each."""
-    columns = tl.arange(0, x.shape[1])[None, :]
-    return columns & ~6, columns & 6
-
-
-@triton.jit
-def _from(x: tl.tensor, starts: tl.tensor, value: tl.tensor) -> tl.tensor:
-    fixed, per_thread = _column_parts(x)
-    return tl.where(fixed >= starts[:, None] - per_thread, x, value)
-
-
-@triton.jit
-def _before(x: tl.tensor, ends: tl.tensor, value: tl.tensor) -> tl.tensor:
-    fixed, per_thread = _column_parts(x)
-    return tl.where(fixed < ends[:, None] - per_thread, x, value)
-
-
-@triton.jit
-def hide_keys(x: tl.tensor, F: Features, reach: Reach, k0: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """Put `value` into a (queries, keys) tile wherever the key is out of reach."""
+def hide_keys(x: tl.tensor, F: Features, visible: Visible, k0: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Put `value` into a (queries, keys) tile wherever the query does not see the key."""
     # One loop with branches beats a masked and an unmasked loop, which make ptxas serialise the products.
-    if k0 + x.shape[1] > reach.full_end:
-        x = _before(x, reach.ends - k0, value)
-    if (F.left is not None or F.key_start is not None) and k0 < reach.full_start:
-        x = _from(x, reach.starts - k0, value)
+    if k0 + x.shape[1] > visible.full_end:
+        x = hide_from(x, tl.arange(0, x.shape[1])[None, :], (visible.ends - k0)[:, None], value)
+    if (F.left is not None or F.key_start is not None) and k0 < visible.full_start:
+        x = hide_before(x, tl.arange(0, x.shape[1])[None, :], (visible.starts - k0)[:, None], value)
     return x
 
 
 @triton.jit
-def hide_queries(x: tl.tensor, F: Features, reach: Reach, q0: tl.tensor) -> tl.tensor:
-    """Put 0 into a (keys, queries) tile wherever the query is out of reach. Queries past the end need no mask."""
-    if (F.right is not None or F.key_start is not None or F.key_end is not None) and q0 < reach.full_start:
-        x = _from(x, reach.starts - q0, 0.0)
-    if F.left is not None and q0 + x.shape[1] > reach.full_end:
-        x = _before(x, reach.ends - q0, 0.0)
+def hide_queries(x: tl.tensor, F: Features, visible: Visible, q0: tl.tensor) -> tl.tensor:
+    """Put 0 into a (keys, queries) tile wherever the query does not see the key. Queries past the end need no mask."""
+    if (F.right is not None or F.key_start is not None or F.key_end is not None) and q0 < visible.full_start:
+        x = hide_before(x, tl.arange(0, x.shape[1])[None, :], (visible.starts - q0)[:, None], 0.0)
+    if F.left is not None and q0 + x.shape[1] > visible.full_end:
+        x = hide_from(x, tl.arange(0, x.shape[1])[None, :], (visible.ends - q0)[:, None], 0.0)
     return x

@@ -13,7 +13,7 @@ from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 from ..common.access import span_of
-from ..common.launch import allocate, launch
+from ..common.launch import launch
 from ..common.paging import OVERFLOW, PAGE_NUMBER, Pages, find_slots, has_bad_page, new_tokens, pages_of, report
 from .batch import Batch, Side
 
@@ -236,8 +236,8 @@ def cache_kernel(
 
 def check_cache(problem: Problem, tensors: CacheTensors, is_bad: Tensor | None, refused: int) -> Tensor:
     lengths, (pages, page_size) = tensors.cache_lengths, tensors.k_cache.shape[:2]
-    checked, (table, table_stride) = allocate(lengths, (problem.batch,)), pages_of(tensors)
-    writers = allocate(lengths, (pages * page_size,), torch.int64) if table and problem.appends else None
+    checked, (table, table_stride) = lengths.new_empty(size=(problem.batch,)), pages_of(tensors)
+    writers = lengths.new_empty(size=(pages * page_size,), dtype=torch.int64) if table and problem.appends else None
     launch(
         cache_kernel, (problem.batch,), lengths, tensors.cache_starts, tensors.cu_seqlens_q, table, checked, is_bad,
         writers, fault_flags(lengths.is_cuda), problem.batch, problem.seq_q, problem.seq_k, new_tokens(tensors),

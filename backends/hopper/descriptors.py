@@ -2,10 +2,10 @@
 
 So do columns past the head dim, which is how a dim of 72 or 96 runs in a 128-wide kernel without a copy.
 
-A packed sequence is described as the last rows of a window of WINDOW rows that ends where the sequence does, so that
-the hardware's bound on rows is the sequence's own. The window starts far before the tensor. The descriptor's base
-cannot, since TMA faults on an unmapped base even when nothing there is read. So one more axis steps back by WINDOW
-rows, through a stride that wraps round 2**64.
+A packed sequence is described as the last rows of a virtual tensor of VIRTUAL_ROWS rows that ends where the sequence
+does, so that the hardware's bound on rows is the sequence's own. That tensor starts far before the real one. The
+descriptor's base cannot, since TMA faults on an unmapped base even when nothing there is read. So one more axis steps
+back by VIRTUAL_ROWS rows, through a stride that wraps round 2**64.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from .compat import Descriptor
 
-WINDOW = gl.constexpr(2**30)
+VIRTUAL_ROWS = gl.constexpr(2**30)
 STEP = gl.constexpr(8)  # elements: every stride is a multiple of it
 
 _WIDE_LAYOUT, _NARROW_LAYOUT = (gl.NVMMASharedLayout(swizzle, 16, rank=4) for swizzle in (128, 64))
@@ -42,18 +42,19 @@ def describe(x: Tensor, rows: int, columns: int) -> Descriptor:
         (batch, seq, heads, dim), (per_batch, per_row, per_head, _) = x.shape, strides
         return Descriptor(x, [batch, heads, seq, dim], [per_batch, per_head, per_row, 1], block, layout)
     (_, heads, dim), (per_row, per_head, _) = x.shape, strides
-    # The first axis only needs to be longer than WINDOW. By how much tells `coordinates` the stride of a head.
-    shape = [WINDOW.value + 1 + (per_head // STEP.value if heads > 1 else 0), 2**31 - 1, WINDOW.value, dim]
+    # The first axis only needs to be longer than VIRTUAL_ROWS. By how much tells `coordinates` the stride of a head.
+    shape = [VIRTUAL_ROWS.value + 1 + (per_head // STEP.value if heads > 1 else 0), 2**31 - 1, VIRTUAL_ROWS.value, dim]
     return Descriptor(x, shape, [2**34 - per_row, STEP.value, per_row, 1], block, layout)
 
 
 @gluon.jit
-def place_of(Offsets: gl.tensor, batch: gl.tensor, longest: gl.tensor) -> Place:
+def place_of(Offsets: gl.tensor, batch: gl.tensor, max_seqlen: gl.tensor) -> Place:
     if Offsets is None:
-        place = Place(batch, longest)
+        place = Place(batch, max_seqlen)
     else:
         end = gl.load(Offsets + batch + 1)
-        place = PackedPlace(batch, gl.minimum(end - gl.load(Offsets + batch), longest), end)  # type: ignore[assignment]
+        length = gl.minimum(end - gl.load(Offsets + batch), max_seqlen)
+        place = PackedPlace(batch, length, end)  # type: ignore[assignment]
     return place
 
 
@@ -63,6 +64,6 @@ def coordinates(desc: tma.tensor_descriptor, place: Place, head: gl.tensor, row:
     if len(place) == 2:
         at = (place.batch, head, row)
     else:
-        steps = place[2] * (desc.strides[2] // STEP).to(gl.int32) + head * (desc.shape[0] - WINDOW - 1)
-        at = (gl.to_tensor(WINDOW), steps, WINDOW - place.length + row)
+        steps = place[2] * (desc.strides[2] // STEP).to(gl.int32) + head * (desc.shape[0] - VIRTUAL_ROWS - 1)
+        at = (gl.to_tensor(VIRTUAL_ROWS), steps, VIRTUAL_ROWS - place.length + row)
     return at

@@ -12,32 +12,41 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attnhub.plugin import Forward, Problem, Tensors
 
-from ..common.launch import NullPointer, ceil_div, launch
+from ..common.access import new_lse, new_output
+from ..common.features import Features
+from ..common.launch import NullPointer
+from ..common.scores import Head, head_of
 from ..common.softmax import lowest_score, softmax_end
-from ..common.visibility import live_keys
+from ..common.visibility import key_bounds, live_keys
 from ..support.layout import aligned
 from .descriptors import describe, place_of
-from .features import UNSPECIALISED, Features, capped, features_of, slope_of, unused
+from .prepared import Prepared
 from .products import (
     FREE_BARRIER,
     any_in_warp,
-    between,
-    distances,
     pack,
     pair_arrive,
     pair_sync,
-    row_numbers,
     start_accumulate,
     start_product,
     unpack,
     zero_acc,
 )
 from .rings import acquire, fill, first_step, new_blocks, new_ring, peek, release, wait_until_full, write_block
-from .schedule import Schedule, count_tiles, deal_or_draw_tile, locate_tile, new_mailbox, plan_tiles, receive_tile
-from .shapes import order_for, shape_for
-from .softmax import LARGEST_SUM, origin_at, partial_sums, raise_origin, scale_rows, weights_of
+from .schedule import (
+    UNSPECIALISED,
+    Schedule,
+    count_tiles,
+    locate_tile,
+    make_schedule,
+    new_mailbox,
+    next_tile,
+    receive_tile,
+)
+from .scores import hide_keys, scores_of
+from .softmax import LARGEST_SUM, partial_sums, raise_reference, reference_at, scale_rows, weights_of
 
-_NO_LSE = NullPointer(torch.float32), 0  # a stride of 0 skips the store
+_NO_LSE: tuple[Any, int] = NullPointer(torch.float32), 0  # a stride of 0 skips the store
 
 
 class Rings(NamedTuple):
@@ -60,19 +69,16 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def work_of(tile: gl.tensor, schedule: Schedule, F: Features, rings: Rings) -> Work:
+def work_of(tile: gl.tensor, S: Schedule, F: Features, rings: Rings) -> Work:
     """A tile that sees no key still visits one block, all masked, which keeps every partition in step."""
     ROWS: gl.constexpr = 64 * rings.q.full.shape[0]
     KEYS: gl.constexpr = rings.k.buffers.shape[3]
-    batch, head, rank, blocks = locate_tile(schedule, F.offsets_q, tile)
-    queries, keys = place_of(F.offsets_q, batch, F.longest_q), place_of(F.offsets_k, batch, F.longest_k)
+    batch, head, rank, blocks = locate_tile(S, S.offsets_q, tile)
+    queries, keys = place_of(S.offsets_q, batch, S.seq_q), place_of(S.offsets_k, batch, S.seq_k)
     row = (blocks - 1 - rank) * ROWS
     key_start, key_end = live_keys(F, batch, keys.length)
-    start, end, position = key_start, key_end, row + keys.length - queries.length
-    if F.left is not None:
-        start = gl.maximum(start, position - F.left)
-    if F.right is not None:
-        end = gl.minimum(end, position + ROWS + F.right)
+    position = row + keys.length - queries.length
+    start, end = key_bounds(F, key_start, key_end, position, position + ROWS - 1)
     last_block = gl.maximum(end - 1, start) // KEYS
     return Work(batch, head, queries, keys, row, key_start, key_end, start // KEYS, last_block)
 
@@ -80,15 +86,15 @@ def work_of(tile: gl.tensor, schedule: Schedule, F: Features, rings: Rings) -> W
 @gluon.jit
 def _producer(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor, rings: Rings,
-    schedule: Schedule, is_dealt: gl.tensor, F: Features,
+    S: Schedule, static_schedule: gl.tensor, F: Features,
 ) -> None:  # fmt: skip
     CONSUMERS: gl.constexpr = rings.q.full.shape[0]
     KEYS: gl.constexpr = rings.k.buffers.shape[3]
-    tiles, turn, step = count_tiles(schedule, F.offsets_q), first_step(), first_step()
-    tile = deal_or_draw_tile(rings.mailbox, turn, schedule, is_dealt)
+    tiles, turn, step = count_tiles(S, S.offsets_q), first_step(), first_step()
+    tile = next_tile(rings.mailbox, turn, S, static_schedule)
     while tile < tiles:
-        work = work_of(tile, schedule, F, rings)
-        kv_head = work.head // F.group
+        work = work_of(tile, S, F, rings)
+        kv_head = work.head // S.group
         fill(rings.k, step, k_desc, work.keys, kv_head, work.last_block * KEYS)
         for i in gl.static_range(CONSUMERS):
             fill(rings.q, turn * CONSUMERS + i, q_desc, work.queries, work.head, work.row + 64 * i)
@@ -98,7 +104,7 @@ def _producer(
             fill(rings.v, step, v_desc, work.keys, kv_head, block * KEYS)
             step += 1
         turn += 1
-        tile = deal_or_draw_tile(rings.mailbox, turn, schedule, is_dealt)
+        tile = next_tile(rings.mailbox, turn, S, static_schedule)
 
 
 @gluon.jit
@@ -112,32 +118,23 @@ def _start_dots(rings: Rings, q_step: gl.tensor, k_step: gl.tensor) -> gl.tensor
 
 @gluon.jit
 def _scores(
-    dots: gl.tensor, F: Features, work: Work, position: gl.tensor, slope: gl.tensor, key: gl.tensor, MASK: gl.constexpr
+    dots: gl.tensor, F: Features, work: Work, head: Head, row: gl.tensor, key: gl.tensor, MASK: gl.constexpr
 ) -> gl.tensor:
-    """`position` is that of this warpgroup's first query, and `key` is the block's first."""
-    scores = capped(dots, F)
-    if F.slopes is not None:
-        scores -= slope * distances(scores, position - key)
+    """`row` is this warpgroup's first query, and `key` is the block's first."""
+    scores, _ = scores_of(dots, F, head, row, key)
     if MASK:
-        centres, starts, ends = position - key + row_numbers(scores), None, work.key_end - key
-        if F.left is not None:
-            starts = gl.maximum(centres - F.left, work.key_start - key)
-        elif F.key_start is not None:
-            starts = work.key_start - key
-        if F.right is not None:
-            ends = gl.minimum(centres + F.right + 1, ends)
-        scores = between(scores, starts, ends, -float("inf"))
+        scores = hide_keys(scores, F, work.key_start - key, work.key_end - key, head.shift + row - key, -float("inf"))
     return scores
 
 
 @gluon.jit
 def _key_block(
-    state: gl.tuple, rings: Rings, F: Features, work: Work, position: gl.tensor, slope: gl.tensor, block: gl.tensor,
+    state: gl.tuple, rings: Rings, F: Features, work: Work, head: Head, row: gl.tensor, block: gl.tensor,
     ME: gl.constexpr, MASK: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """The scores and softmax of one block of keys, together with P @ V of the block before it."""
     DTYPE: gl.constexpr = rings.v.buffers.dtype
-    out, packed, origin, sums, step = state
+    out, packed, reference, sums, step = state
     wait_until_full(rings.k, step + 1)
     pair_sync(FREE_BARRIER + ME)  # the consumers take turns on the tensor cores
     dots = _start_dots(rings, first_step() + ME, step + 1)
@@ -146,72 +143,72 @@ def _key_block(
 
     dots = warpgroup_mma_wait(1, deps=[dots])
     release(rings.k, step + 1)
-    scores = _scores(dots, F, work, position, slope, block * dots.shape[1], MASK)
-    weights = weights_of(scores, origin)
+    scores = _scores(dots, F, work, head, row, block * dots.shape[1], MASK)
+    weights = weights_of(scores, reference)
     out = warpgroup_mma_wait(0, deps=[out])
     release(rings.v, step)
     packed, added = pack(weights, DTYPE), partial_sums(weights)
     if any_in_warp(added > LARGEST_SUM):
-        origin, decay = raise_origin(origin, scores, added, F.unit)
-        weights = weights_of(scores, origin)
+        reference, rescale = raise_reference(reference, scores, added, F.softmax_scale)
+        weights = weights_of(scores, reference)
         packed, added = pack(weights, DTYPE), partial_sums(weights)
-        out, sums = scale_rows(out, decay), scale_rows(sums, decay)
-    return out, packed, origin, sums + added, step + 1
+        out, sums = scale_rows(out, rescale), scale_rows(sums, rescale)
+    return out, packed, reference, sums + added, step + 1
 
 
 @gluon.jit
 def _consumer(
-    out_desc: tma.tensor_descriptor, Lse: gl.tensor, lse_stride: gl.tensor, Sinks: gl.tensor,
-    staging: gl.shared_memory_descriptor, rings: Rings, schedule: Schedule, F: Features, ME: gl.constexpr,
+    out_desc: tma.tensor_descriptor, Lse: gl.tensor, lse_stride: gl.tensor,
+    staging: gl.shared_memory_descriptor, rings: Rings, S: Schedule, F: Features, ME: gl.constexpr,
 ) -> None:  # fmt: skip
     CONSUMERS: gl.constexpr = rings.q.full.shape[0]
     KEYS: gl.constexpr = rings.k.buffers.shape[3]
     DTYPE: gl.constexpr = rings.v.buffers.dtype
     if ME == CONSUMERS - 1:
         pair_arrive(FREE_BARRIER)
-    tiles, turn, step = count_tiles(schedule, F.offsets_q), first_step(), first_step()
+    tiles, turn, step = count_tiles(S, S.offsets_q), first_step(), first_step()
     tile = receive_tile(rings.mailbox, turn)
     while tile < tiles:
-        work = work_of(tile, schedule, F, rings)
+        work = work_of(tile, S, F, rings)
         row = work.row + 64 * ME
-        position, slope = row + work.keys.length - work.queries.length, slope_of(F, work.batch, work.head) / F.unit
+        head = head_of(F, work.batch, work.head, work.queries.length, work.keys.length)
 
         wait_until_full(rings.q, turn * CONSUMERS + ME)
         wait_until_full(rings.k, step)
         dots = warpgroup_mma_wait(0, deps=[_start_dots(rings, first_step() + ME, step)])
         release(rings.k, step)
-        scores = _scores(dots, F, work, position, slope, work.last_block * KEYS, True)
-        origin = origin_at(gl.maximum(gl.max(scores, axis=1), lowest_score(F.unit)), F.unit)
-        weights = weights_of(scores, origin)
-        state = (zero_acc(rings.v.buffers.shape[4]), pack(weights, DTYPE), origin, partial_sums(weights), step)
+        scores = _scores(dots, F, work, head, row, work.last_block * KEYS, True)
+        reference = reference_at(gl.maximum(gl.max(scores, axis=1), lowest_score(F.softmax_scale)), F.softmax_scale)
+        weights = weights_of(scores, reference)
+        state = (zero_acc(rings.v.buffers.shape[4]), pack(weights, DTYPE), reference, partial_sums(weights), step)
 
-        # Blocks from `whole_start` up to `whole_end` need no mask.
-        whole_start, whole_end = work.first_block, work.last_block
+        # Blocks from `full_start` up to `full_end` need no mask.
+        start, end = key_bounds(F, work.key_start, work.key_end, head.shift + row + 63, head.shift + row)
+        full_start, full_end = work.first_block, work.last_block
         if F.right is not None:
-            whole_end = gl.minimum(gl.maximum((position + F.right + 1) // KEYS, work.first_block), whole_end)
-            for block in range(work.last_block - 1, whole_end - 1, -1):
-                state = _key_block(state, rings, F, work, position, slope, block, ME, True)
-        if F.left is not None:
-            whole_start = gl.minimum(gl.cdiv(gl.maximum(position + 63 - F.left, work.key_start), KEYS), whole_end)
-        elif F.key_start is not None:
-            whole_start = gl.minimum(gl.cdiv(work.key_start, KEYS), whole_end)
-        for block in range(whole_end - 1, whole_start - 1, -1):
-            state = _key_block(state, rings, F, work, position, slope, block, ME, False)
+            full_end = gl.minimum(gl.maximum(end // KEYS, work.first_block), full_end)
+            for block in range(work.last_block - 1, full_end - 1, -1):
+                state = _key_block(state, rings, F, work, head, row, block, ME, True)
         if F.left is not None or F.key_start is not None:
-            for block in range(whole_start - 1, work.first_block - 1, -1):
-                state = _key_block(state, rings, F, work, position, slope, block, ME, True)
+            full_start = gl.minimum(gl.cdiv(start, KEYS), full_end)
+        for block in range(full_end - 1, full_start - 1, -1):
+            state = _key_block(state, rings, F, work, head, row, block, ME, False)
+        if F.left is not None or F.key_start is not None:
+            for block in range(full_start - 1, work.first_block - 1, -1):
+                state = _key_block(state, rings, F, work, head, row, block, ME, True)
         release(rings.q, turn * CONSUMERS + ME)
 
-        out, packed, origin, sums, step = state
-        top = origin.top
+        out, packed, reference, sums, step = state
+        row_max = reference.row_max
         out = start_accumulate(unpack(packed, DTYPE), acquire(rings.v, step), out)
-        total = gl.convert_layout(gl.sum(sums, axis=1), top.type.layout)
-        factor, lse = softmax_end(top, total, F.unit, None if Sinks is None else gl.load(Sinks + work.head))
-        if F.offsets_q is None:
-            lse_start = (work.batch * schedule.heads + work.head).to(gl.int64) * lse_stride
+        row_sum = gl.convert_layout(gl.sum(sums, axis=1), row_max.type.layout)
+        sink = None if F.sinks is None else gl.load(F.sinks + work.head)
+        factor, lse = softmax_end(row_max, row_sum, F.softmax_scale, sink)
+        if S.offsets_q is None:
+            lse_start = (work.batch * S.heads + work.head).to(gl.int64) * lse_stride
         else:
             lse_start = work.head.to(gl.int64) * lse_stride + (work.queries.end - work.queries.length)
-        rows = row + gl.arange(0, 64, top.type.layout)
+        rows = row + gl.arange(0, 64, row_max.type.layout)
         gl.store(Lse + lse_start + rows, lse, mask=rows < gl.minimum(work.queries.length, lse_stride))
         turn += 1
         tile = receive_tile(rings.mailbox, turn)
@@ -222,20 +219,15 @@ def _consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALISED, "lse_stride", "Sinks", "is_dealt"])
+@gluon.jit(do_not_specialize=[*UNSPECIALISED, "lse_stride", "static_schedule"])
 def forward_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    out_desc: tma.tensor_descriptor, Lse: gl.tensor, lse_stride: gl.tensor, Sinks: gl.tensor, plan: gl.tensor,
-    batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor, is_dealt: gl.tensor,
-    offsets_q: gl.tensor, offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor,
-    unit: gl.tensor, left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
-    slopes: gl.tensor, slopes_stride: gl.tensor, CONSUMERS: gl.constexpr, CHUNKS: gl.constexpr,
+    out_desc: tma.tensor_descriptor, Lse: gl.tensor, lse_stride: gl.tensor, F: Features, static_schedule: gl.tensor,
+    tile_map: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor,
+    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor,
+    CONSUMERS: gl.constexpr, CHUNKS: gl.constexpr,
 ) -> None:  # fmt: skip
-    F = Features(
-        offsets_q, offsets_k, longest_q, longest_k, group, unit, left, right, key_start, key_end, cap_input, slopes,
-        slopes_stride,
-    )  # fmt: skip
-    schedule = Schedule(plan, batches, heads, blocks, mixed_tiles)
+    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k)
     rings = Rings(
         new_ring(q_desc, CONSUMERS, 1, CHUNKS), new_ring(k_desc, 2, CONSUMERS, CHUNKS), new_ring(v_desc, 2, CONSUMERS),
         new_mailbox(CONSUMERS),
@@ -245,33 +237,29 @@ def forward_kernel(
     # The two lists give the warps and registers of every partition but the first, which gets what is left.
     if CONSUMERS == 2:
         gl.warp_specialize([
-            (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(0))),
-            (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(1))),
-            (_producer, (q_desc, k_desc, v_desc, rings, schedule, is_dealt, F)),
+            (_consumer, (out_desc, Lse, lse_stride, staging, rings, S, F, gl.constexpr(0))),
+            (_consumer, (out_desc, Lse, lse_stride, staging, rings, S, F, gl.constexpr(1))),
+            (_producer, (q_desc, k_desc, v_desc, rings, S, static_schedule, F)),
         ], [4, 1], [232, 40])  # fmt: skip
     else:
         gl.warp_specialize([
-            (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(0))),
-            (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(1))),
-            (_consumer, (out_desc, Lse, lse_stride, Sinks, staging, rings, schedule, F, gl.constexpr(2))),
-            (_producer, (q_desc, k_desc, v_desc, rings, schedule, is_dealt, F)),
+            (_consumer, (out_desc, Lse, lse_stride, staging, rings, S, F, gl.constexpr(0))),
+            (_consumer, (out_desc, Lse, lse_stride, staging, rings, S, F, gl.constexpr(1))),
+            (_consumer, (out_desc, Lse, lse_stride, staging, rings, S, F, gl.constexpr(2))),
+            (_producer, (q_desc, k_desc, v_desc, rings, S, static_schedule, F)),
         ], [4, 4, 1], [160, 160, 32])  # fmt: skip
 
 
-def forward(problem: Problem, tensors: Tensors, processors: int) -> Forward:
+def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     q, k, v = aligned(tensors.q), aligned(tensors.k), aligned(tensors.v)
-    shape, features, heads = shape_for(problem, processors), features_of(problem, tensors), problem.heads
-    batch, rows = ((problem.batch,), problem.seq_q) if problem.call == "dense" else ((), problem.tokens_q)
-    out = q.new_empty(size=(*batch, rows, heads, problem.dim_v))
-    lse = q.new_empty(size=(*batch, heads, rows), dtype=torch.float32) if problem.needs_lse else None
-    is_dealt, mixed_tiles = order_for(problem, shape, processors)
-    plan, blocks = plan_tiles(q, tensors.cu_seqlens_q, problem.seq_q, shape.rows, is_dealt)
-    launch(
-        forward_kernel, (min(processors, blocks * heads),),
-        describe(q, 64, shape.chunk_width), describe(k, shape.keys, shape.chunk_width),
-        describe(v, shape.keys, shape.value_width), describe(out, 64, shape.staging_width),
-        *(_NO_LSE if lse is None else (lse, rows)), tensors.sinks, plan, problem.batch, heads,
-        ceil_div(problem.seq_q, shape.rows), mixed_tiles, is_dealt, *features, shape.consumers, shape.chunks,
-        variant=(problem.dtype, shape, unused(features), problem.sinks),
+    config, (features, feature_traits) = prepared.configs.forward(problem), prepared.features.bind(problem, tensors)
+    consumers, keys, chunks, chunk_width, value_width, staging_width = tile = config.tile
+    out, (lse, lse_stride) = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else _NO_LSE
+    grid, schedule = make_schedule(prepared, problem, tensors, config, 64 * consumers)
+    arguments = (
+        describe(q, 64, chunk_width), describe(k, keys, chunk_width), describe(v, keys, value_width),
+        describe(out, 64, staging_width), lse, lse_stride, features, config.static_schedule, *schedule, consumers,
+        chunks,
     )  # fmt: skip
-    return Forward(out, lse)
+    prepared.launcher.launch(forward_kernel, grid, arguments, q.get_device(), (tile, feature_traits))
+    return Forward(out, lse if prepared.needs_lse else None)

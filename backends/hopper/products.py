@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 # Triton numbers its own hardware barriers from 0: one per warp partition, and one more.
 FREE_BARRIER = gl.constexpr(8)
+FIRST, SECOND = gl.constexpr(0), gl.constexpr(1)  # the consumers
 
 
 @gluon.constexpr_function
@@ -37,31 +38,8 @@ def row_numbers(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def column_parts(x: gl.tensor) -> tuple[gl.tensor, ...]:
-    """The column numbers of accumulator `x`, as a compile-time part plus one value per thread.
-
-    Arithmetic on the first part needs no register per column. On plain column numbers it spills.
-    """
-    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-    return columns & ~6, columns & 6
-
-
-@gluon.jit
-def distances(x: gl.tensor, corner: gl.tensor) -> gl.tensor:
-    """abs(corner + row - column) for each element of accumulator `x`."""
-    fixed, per_thread = column_parts(x)
-    return gl.abs((corner + row_numbers(x) - per_thread).to(gl.float32) - fixed.to(gl.float32))
-
-
-@gluon.jit
-def between(x: gl.tensor, starts: gl.tensor, ends: gl.tensor, value: gl.tensor) -> gl.tensor:
-    """`x` where starts <= column < ends, and `value` elsewhere. A bound is one per row, or None."""
-    fixed, per_thread = column_parts(x)
-    if starts is not None:
-        x = gl.where(fixed >= starts - per_thread, x, value)
-    if ends is not None:
-        x = gl.where(fixed < ends - per_thread, x, value)
-    return x
+def column_numbers(x: gl.tensor) -> gl.tensor:
+    return gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
 
 
 @gluon.constexpr_function

@@ -1,7 +1,7 @@
-"""Handing out tiles. One program runs per SM; its producer draws tile numbers from a counter and tells the others.
+"""The tile scheduler. One program runs per SM; its producer takes the next tile number and tells the other warps.
 
-Each launch has its own counter, so launches may overlap on any streams. Zeroing it takes a launch too, which a short
-forward pass saves by dealing its tiles in a fixed order.
+A dynamic schedule takes the numbers from an atomic counter. Each launch has its own, so launches may overlap on any
+streams. Zeroing it takes a launch too, which a short forward pass saves by assigning its tiles statically.
 """
 
 from typing import Any, NamedTuple
@@ -9,101 +9,136 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common.launch import NullPointer, allocate, ceil_div, launch
+from attnhub.plugin import Problem, Tensors
+
+from ..common.config import KernelConfig
+from ..common.launch import NullPointer, ceil_div
+from .prepared import Prepared
 from .rings import Ring, publish, release, ring_of, wait_until_free, wait_until_full
 
-_PLAN_BLOCK = 1024
-_NO_PLAN = NullPointer(torch.int32)  # dealing reads no counter
+_MAP_BLOCK = 1024
+_NO_COUNTER = NullPointer(torch.int32)
 
 
 class Schedule(NamedTuple):
-    """`plan` holds the counter. For a packed batch it goes on with the number of blocks in all sequences, and for each
-    of those its sequence, that sequence's first block and its number of blocks."""
+    """The tiles of a launch, and the sequences that they lie in.
 
-    plan: Any
+    `tile_map` holds the counter. For a packed batch it goes on with the number of blocks in all sequences, and for each
+    of those its sequence, that sequence's first block and its number of blocks.
+    """
+
+    tile_map: Any
     batches: Any
     heads: Any
     blocks: Any  # of a dense sequence
-    mixed_tiles: Any  # about how many of the last tiles go longest first, so that the kernel ends on short ones
+    longest_first: Any  # about how many of the last tiles go longest first, so that the kernel ends on short ones
+    group: Any  # query heads for each key head, or for each split of one
+    offsets_q: Any
+    offsets_k: Any
+    seq_q: Any  # upper bounds, in a packed batch
+    seq_k: Any
+
+
+# Kernels take these one by one. Inside a tuple Triton would specialise on them, and build again for new lengths.
+UNSPECIALISED = Schedule._fields[1:]
 
 
 @triton.jit
 def _count_blocks(
-    Offsets: tl.tensor, batch: tl.tensor, exists: tl.tensor, longest: tl.tensor, ROWS: tl.constexpr
+    Offsets: tl.tensor, batch: tl.tensor, exists: tl.tensor, max_seqlen: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
     """As in `place_of`, a sequence ends at its bound, which keeps one that is too long within its own workspace."""
     length = tl.load(Offsets + batch + 1, mask=exists, other=0) - tl.load(Offsets + batch, mask=exists, other=0)
-    return tl.cdiv(tl.minimum(length, longest), ROWS)
+    return tl.cdiv(tl.minimum(length, max_seqlen), ROWS)
 
 
-@triton.jit(do_not_specialize=["Offsets", "batches", "longest"])
-def plan_kernel(
-    Plan: tl.tensor, Offsets: tl.tensor, batches: tl.tensor, longest: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+@triton.jit(do_not_specialize=["Offsets", "batches", "max_seqlen"])
+def tile_map_kernel(
+    TileMap: tl.tensor,
+    Offsets: tl.tensor,
+    batches: tl.tensor,
+    max_seqlen: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     batch = tl.program_id(0)
     first = tl.cast(0, tl.int32)
     for start in range(0, batch, BLOCK):
         earlier = start + tl.arange(0, BLOCK)
-        first += tl.sum(_count_blocks(Offsets, earlier, earlier < batch, longest, ROWS))
-    blocks = _count_blocks(Offsets, batch, batch < batches, longest, ROWS)
+        first += tl.sum(_count_blocks(Offsets, earlier, earlier < batch, max_seqlen, ROWS))
+    blocks = _count_blocks(Offsets, batch, batch < batches, max_seqlen, ROWS)
     for start in range(0, blocks, BLOCK):
         block = start + tl.arange(0, BLOCK)
-        entry = Plan + 2 + 3 * (first + block)
+        entry = TileMap + 2 + 3 * (first + block)
         tl.store(entry, batch, mask=block < blocks)
         tl.store(entry + 1, first, mask=block < blocks)
         tl.store(entry + 2, blocks, mask=block < blocks)
     if batch == batches - 1:
-        tl.store(Plan, 0)
-        tl.store(Plan + 1, first + blocks)
+        tl.store(TileMap, 0)
+        tl.store(TileMap + 1, first + blocks)
 
 
-def plan_tiles(x: Tensor, offsets: Tensor | None, longest: int, rows: int, is_dealt: bool = False) -> tuple[Any, int]:
-    """The plan for tiles of `rows` rows of x, and at most how many blocks each head has over all sequences."""
+def make_schedule(
+    prepared: Prepared, problem: Problem, tensors: Tensors, config: KernelConfig[Any], rows: int, of_keys: bool = False
+) -> tuple[tuple[int, int, int], tuple[Any, ...]]:
+    """The grid and the fields of the Schedule, for tiles of `rows` queries or keys."""
+    q, batch, group = tensors.q, problem.batch, prepared.group
+    if of_keys:
+        offsets, seq, tokens = tensors.cu_seqlens_k, problem.seq_k, problem.tokens_k
+        heads, group = problem.kv_heads * config.splits, group // config.splits
+    else:
+        offsets, seq, tokens, heads = tensors.cu_seqlens_q, problem.seq_q, problem.tokens_q, problem.heads
+    blocks = ceil_div(seq, rows)
+    tile_map: Any
     if offsets is None:
-        blocks = x.shape[0] * ceil_div(longest, rows)
-        return _NO_PLAN if is_dealt else allocate(x, (1,), torch.int32, zeroed=True), blocks
-    batches = len(offsets) - 1
-    blocks = len(x) // rows + batches
-    plan = allocate(x, (2 + 3 * blocks,), torch.int32)
-    launch(plan_kernel, (batches,), plan, offsets, batches, longest, rows, _PLAN_BLOCK)
-    return plan, blocks
+        most_blocks = batch * blocks
+        tile_map = _NO_COUNTER if config.static_schedule else q.new_zeros(size=(1,), dtype=torch.int32)
+    else:
+        most_blocks = tokens // rows + batch
+        tile_map = offsets.new_empty(size=(2 + 3 * most_blocks,))
+        arguments = tile_map, offsets, batch, seq, rows, _MAP_BLOCK
+        prepared.launcher.launch(tile_map_kernel, (batch, 1, 1), arguments, q.get_device(), rows)
+    fields = (
+        tile_map, batch, heads, blocks, config.longest_first, group, tensors.cu_seqlens_q, tensors.cu_seqlens_k,
+        problem.seq_q, problem.seq_k,
+    )  # fmt: skip
+    return (min(prepared.num_sms, most_blocks * heads), 1, 1), fields
 
 
 @gluon.jit
-def count_tiles(schedule: Schedule, Offsets: gl.tensor) -> gl.tensor:
-    return schedule.heads * (schedule.batches * schedule.blocks if Offsets is None else gl.load(schedule.plan + 1))
+def count_tiles(S: Schedule, Offsets: gl.tensor) -> gl.tensor:
+    return S.heads * (S.batches * S.blocks if Offsets is None else gl.load(S.tile_map + 1))
 
 
 @gluon.jit
 def _split(
-    tile: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor, BAND: gl.constexpr
+    tile: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor, INTERLEAVE: gl.constexpr
 ) -> tuple[gl.tensor, ...]:
-    """Heads run BAND at a time, which keeps their data in L2. The last few are all interleaved."""
-    plain_heads = gl.maximum(heads - gl.cdiv(mixed_tiles, blocks), 0) // BAND * BAND
+    """Heads run INTERLEAVE at a time, which keeps their data in L2. The last few are all interleaved."""
+    plain_heads = gl.maximum(heads - gl.cdiv(longest_first, blocks), 0) // INTERLEAVE * INTERLEAVE
     is_plain = tile < plain_heads * blocks
-    first = gl.where(is_plain, tile // (BAND * blocks) * BAND, plain_heads)
-    width, rest = gl.where(is_plain, BAND, heads - plain_heads), tile - first * blocks
+    first = gl.where(is_plain, tile // (INTERLEAVE * blocks) * INTERLEAVE, plain_heads)
+    width, rest = gl.where(is_plain, INTERLEAVE, heads - plain_heads), tile - first * blocks
     return first + rest % width, rest // width
 
 
 @gluon.jit
 def locate_tile(
-    schedule: Schedule, Offsets: gl.tensor, tile: gl.tensor, BAND: gl.constexpr = 1
+    S: Schedule, Offsets: gl.tensor, tile: gl.tensor, INTERLEAVE: gl.constexpr = 1
 ) -> tuple[gl.tensor, ...]:
-    """Tile number -> batch, head, rank among the head's tiles, and their count. Ranks are drawn in rising order."""
-    heads = schedule.heads
+    """Tile number -> batch, head, rank among the head's tiles, and their count. Ranks come in rising order."""
+    heads = S.heads
     if Offsets is None:
-        blocks = schedule.blocks
-        head, rank = _split(tile, schedule.batches * heads, blocks, schedule.mixed_tiles, BAND)
+        blocks = S.blocks
+        head, rank = _split(tile, S.batches * heads, blocks, S.longest_first, INTERLEAVE)
         batch, head = head // heads, head % heads
     else:
-        entry = schedule.plan + 2 + 3 * (tile // heads)
+        entry = S.tile_map + 2 + 3 * (tile // heads)
         batch, blocks = gl.load(entry), gl.load(entry + 2)
-        head, rank = _split(tile - gl.load(entry + 1) * heads, heads, blocks, schedule.mixed_tiles, BAND)
+        head, rank = _split(tile - gl.load(entry + 1) * heads, heads, blocks, S.longest_first, INTERLEAVE)
     return batch, head, rank, blocks
 
 
@@ -113,18 +148,18 @@ def new_mailbox(READERS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def draw_tile(mailbox: Ring, turn: gl.tensor, schedule: Schedule) -> gl.tensor:
-    return _announce(mailbox, turn, gl.atomic_add(schedule.plan, 1, sem="relaxed"))
+def next_dynamic_tile(mailbox: Ring, turn: gl.tensor, S: Schedule) -> gl.tensor:
+    return _announce(mailbox, turn, gl.atomic_add(S.tile_map, 1, sem="relaxed"))
 
 
 @gluon.jit
-def deal_or_draw_tile(mailbox: Ring, turn: gl.tensor, schedule: Schedule, is_dealt: gl.tensor) -> gl.tensor:
-    """Dealing goes back and forth along the programs, which evens out tiles that come longest first."""
-    if is_dealt:
+def next_tile(mailbox: Ring, turn: gl.tensor, S: Schedule, static_schedule: gl.tensor) -> gl.tensor:
+    """A static schedule goes back and forth along the programs, which evens out tiles that come longest first."""
+    if static_schedule:
         programs, rounds = gl.num_programs(0), turn.to(gl.int32)
         tile = rounds * programs + gl.where(rounds % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
     else:
-        tile = gl.atomic_add(schedule.plan, 1, sem="relaxed")
+        tile = gl.atomic_add(S.tile_map, 1, sem="relaxed")
     return _announce(mailbox, turn, tile)
 
 

@@ -1,8 +1,8 @@
-"""A softmax that does not track the maximum.
+"""An online softmax that updates its row maximum lazily.
 
-A row's weights are relative to one of its earlier scores, its origin, and may pass 1. The row sums are needed anyway,
-and show when a weight has grown too large. Only then is the maximum found, the block redone and the output rescaled.
-That leaves out over a third of the instructions between the products.
+A row's weights are relative to one of its earlier scores, its reference, and may pass 1. The row sums are needed
+anyway, and show when a weight has grown too large. Only then is the maximum found, the block redone and the output
+rescaled. That leaves out over a third of the instructions between the products.
 """
 
 from typing import Any, NamedTuple
@@ -15,31 +15,33 @@ from ..common.softmax import exponent_factor
 LARGEST_SUM = gl.constexpr(1024.0)  # of one thread's weights in a block, so that each fits in float16
 
 
-class Origin(NamedTuple):
-    """For each row, weight = exp2(score * factor - offset), which is 1 at the score `top`."""
+class Reference(NamedTuple):
+    """For each row, weight = exp2(score * factor - offset), which is 1 at the score `row_max`."""
 
-    top: Any
+    row_max: Any
     factor: Any
     offset: Any
 
 
 @gluon.jit
-def origin_at(top: gl.tensor, unit: gl.tensor) -> Origin:
-    factor = exponent_factor(top, unit)
-    return Origin(top, factor, top * factor)
+def reference_at(row_max: gl.tensor, softmax_scale: gl.tensor) -> Reference:
+    factor = exponent_factor(row_max, softmax_scale)
+    return Reference(row_max, factor, row_max * factor)
 
 
 @gluon.jit
-def weights_of(scores: gl.tensor, origin: Origin) -> gl.tensor:
-    return gl.exp2(scores * origin.factor[:, None] - origin.offset[:, None])
+def weights_of(scores: gl.tensor, reference: Reference) -> gl.tensor:
+    return gl.exp2(scores * reference.factor[:, None] - reference.offset[:, None])
 
 
 @gluon.jit
-def raise_origin(origin: Origin, scores: gl.tensor, sums: gl.tensor, unit: gl.tensor) -> tuple[gl.tensor, ...]:
-    """The new origin, and the decay of earlier weights. Other rows keep theirs, so no row's bits depend on another."""
-    has_grown = gl.convert_layout(gl.max(sums, axis=1), origin.top.type.layout) > LARGEST_SUM
-    raised = origin_at(gl.where(has_grown, gl.max(scores, axis=1), origin.top), unit)
-    return raised, gl.exp2((origin.top - raised.top) * raised.factor)
+def raise_reference(
+    reference: Reference, scores: gl.tensor, sums: gl.tensor, softmax_scale: gl.tensor
+) -> tuple[gl.tensor, ...]:
+    """The new reference, and the factor for earlier weights. Other rows keep theirs, so rows stay independent."""
+    has_grown = gl.convert_layout(gl.max(sums, axis=1), reference.row_max.type.layout) > LARGEST_SUM
+    raised = reference_at(gl.where(has_grown, gl.max(scores, axis=1), reference.row_max), softmax_scale)
+    return raised, gl.exp2((reference.row_max - raised.row_max) * raised.factor)
 
 
 @gluon.jit

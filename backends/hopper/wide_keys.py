@@ -9,70 +9,30 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ..common.scores import LOG2E
+from ..common.features import Features
+from ..common.scores import head_of, modify_scores_gradient
 from ..common.visibility import live_keys
-from .backward import FIRST, SECOND, first_visit, hide_queries, next_visit, work_of
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
-from .compat import tma_load
-from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, slope_of
-from .products import FREE_BARRIER, acc_layout, distances, fresh, pack, pair_arrive, pair_sync
-from .rings import fill, first_step, new_blocks, new_ring, release, slot_of, wait_until_full
-from .schedule import Schedule, count_tiles, draw_tile, new_mailbox, receive_tile
+from .key_tiles import Shared, first_visit, next_visit, producer, subtract_peaks, work_of
+from .products import FIRST, FREE_BARRIER, SECOND, acc_layout, pack, pair_arrive, pair_sync
+from .rings import first_step, new_blocks, new_ring, release, slot_of, wait_until_full
+from .schedule import UNSPECIALISED, Schedule, count_tiles, new_mailbox, receive_tile
+from .scores import Peaks, any_peaks, hide_queries_if_any, recompute_weights
 
 QUERIES = gl.constexpr(64)
 DK, DV, BOTH = gl.constexpr(1), gl.constexpr(2), gl.constexpr(3)  # what a launch computes
 
 
-class Shared(NamedTuple):
-    q: Any
-    k: Any  # a slot per consumer, like v
-    v: Any
-    d_out: Any
-    mailbox: Any
-    lse: Any  # under Q's barriers, like delta
-    delta: Any
-
-
 class Keys(NamedTuple):
     """A consumer's 64."""
 
-    batch: Any
-    centre: Any  # the query that stands at the first
+    work: Any
+    first: Any
+    position: Any  # of the first, among the queries
     first_live: Any
     end_live: Any
     peaks: Any
-    has_peaks: Any
     q_blocks: Any  # of each head in the workspace
-    base_block: Any
-
-
-@gluon.jit
-def _producer(
-    q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, q_blocks: gl.tensor, copies: gl.tensor,
-    sh: Shared, schedule: Schedule, F: Features, WANTED: gl.constexpr,
-) -> None:  # fmt: skip
-    turn, step = first_step(), first_step()
-    tile = draw_tile(sh.mailbox, turn, schedule)
-    while tile < count_tiles(schedule, F.offsets_k):
-        work = work_of(tile, schedule, F, QUERIES, False)
-        head, block, visits = first_visit(work, F, False)
-        for visit in range(visits):
-            fill(sh.q, step, q_desc, work.queries, head, block * QUERIES, 2 * statistics_desc.block_type.nbytes)
-            slot, at = slot_of(sh.q, step), (head * q_blocks + work.base_block + block) * QUERIES
-            tma_load(statistics_desc, [at], sh.q.full.index(slot), sh.lse.index(slot))
-            tma_load(statistics_desc, [at + statistics_desc.shape[0] // 2], sh.q.full.index(slot), sh.delta.index(slot))
-            if visit == 0:
-                for i in gl.static_range(2):
-                    fill(sh.k, 2 * turn + i, k_desc, work.keys, work.kv_head // copies, work.key + 64 * i)
-            fill(sh.d_out, step, d_out_desc, work.queries, head, block * QUERIES)
-            if WANTED != DV and visit == 0:
-                for i in gl.static_range(2):
-                    fill(sh.v, 2 * turn + i, v_desc, work.keys, work.kv_head // copies, work.key + 64 * i)
-            head, block = next_visit(head, block, work, F, False)
-            step += 1
-        turn += 1
-        tile = draw_tile(sh.mailbox, turn, schedule)
 
 
 @gluon.jit
@@ -86,20 +46,15 @@ def _weights(
     WANTED: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """P. For dK it comes multiplied by the softcap's derivative."""
-    slope, centre = slope_of(F, mine.batch, head), mine.centre - block * QUERIES
-    if mine.peaks is not None and mine.has_peaks:
-        first = fresh((head * mine.q_blocks + mine.base_block + block) * QUERIES)
-        peaks = gl.load(mine.peaks + first + gl.arange(0, QUERIES, gl.SliceLayout(0, acc_layout(QUERIES))))
-        dots, slope = below_peaks(dots, peaks[None, :], F, slope, centre), 0.0
-    scores = capped(dots, F)
-    exponents = scores * (F.unit * LOG2E) - _per_query(sh.lse, sh, step)
-    if F.slopes is not None:
-        exponents -= slope * LOG2E * distances(scores, centre)
-    weights = gl.exp2(exponents)
-    if F.cap_input is not None and WANTED != DV:
-        gl.static_assert(WANTED == DK)
-        weights *= 1 - scores * scores
-    return hide_queries(weights, F, centre, mine.first_live, mine.end_live)
+    work = mine.work
+    own = head_of(F, work.batch, head, work.queries.length, work.keys.length)
+    dots = subtract_peaks(dots, F, own, mine.peaks, work, mine.q_blocks, block, mine.first)
+    lse = _per_query(sh.lse, sh, step)
+    weights, capped = recompute_weights(dots, lse, F, own, mine.peaks, block * QUERIES, mine.first, True)
+    gl.static_assert(F.cap_input is None or WANTED != BOTH)
+    if WANTED == DK:
+        weights = modify_scores_gradient(weights, F, capped)
+    return hide_queries_if_any(weights, F, mine.first_live, mine.end_live, mine.position - block * QUERIES)
 
 
 @gluon.constexpr_function
@@ -207,30 +162,30 @@ def _visit(
 
 @gluon.jit
 def _consumer(
-    dk_desc: tma.tensor_descriptor, dv_desc: tma.tensor_descriptor, scale: gl.tensor, q_blocks: gl.tensor,
-    staging: gl.shared_memory_descriptor, sh: Shared, schedule: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
-    WANTED: gl.constexpr, BORROWS: gl.constexpr,
+    dk_desc: tma.tensor_descriptor, dv_desc: tma.tensor_descriptor, q_blocks: gl.tensor,
+    staging: gl.shared_memory_descriptor, sh: Shared, S: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
+    WANTED: gl.constexpr, REUSE_INPUT_BUFFER: gl.constexpr,
 ) -> None:  # fmt: skip
     if ME == SECOND:
         pair_arrive(FREE_BARRIER)
     turn, step = first_step(), first_step()
     tile = receive_tile(sh.mailbox, turn)
-    while tile < count_tiles(schedule, F.offsets_k):
-        work = work_of(tile, schedule, F, QUERIES, False)
+    while tile < count_tiles(S, S.offsets_k):
+        work = work_of(tile, S, F, QUERIES, False)
         key, own = work.key + 64 * ME, 2 * turn + ME
         key_start, key_end = live_keys(F, work.batch, work.keys.length)
-        head, block, visits = first_visit(work, F, False)
+        head, block, visits = first_visit(work, False)
         wait_until_full(sh.k, own)
         if WANTED != DV:
             wait_until_full(sh.v, own)
-        centre = key + work.queries.length - work.keys.length
+        position = key + work.queries.length - work.keys.length
         first_live = 0 if F.key_start is None else key_start - key
-        mine = Keys(work.batch, centre, first_live, key_end - key, P.pointer, P.exist, q_blocks, work.base_block)
+        mine = Keys(work, key, position, first_live, key_end - key, P, q_blocks)
 
         dk, dv = zero_chunks(sh.q), zero_chunks(sh.d_out)
         dk, dv, left_over = _visit(dk, dv, None, step, sh, F, mine, head, block, ME, WANTED)
         for _ in range(visits - 1):
-            head, block = next_visit(head, block, work, F, False)
+            head, block = next_visit(head, block, work, False)
             step += 1
             dk, dv, left_over = _visit(dk, dv, left_over, step, sh, F, mine, head, block, ME, WANTED)
         release(sh.k, own)
@@ -239,12 +194,12 @@ def _consumer(
             dv = await_sums(start_sums(left_over, sh.d_out, step, dv), 0)
             release(sh.d_out, step)
         else:
-            if not BORROWS:
+            if not REUSE_INPUT_BUFFER:
                 release(sh.v, own)
             dk = await_sums(start_sums(left_over, sh.q, step, dk), 0)
             release(sh.q, step)
-            write_sums(dk_desc, staging.index(ME), dk, scale, work.keys, work.kv_head, key)
-            if BORROWS:
+            write_sums(dk_desc, staging.index(ME), dk, F.scale, work.keys, work.kv_head, key)
+            if REUSE_INPUT_BUFFER:
                 tma.store_wait(0)
                 release(sh.v, own)
         if WANTED != DK:
@@ -255,36 +210,34 @@ def _consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALISED, "q_blocks", "copies"])
+@gluon.jit(do_not_specialize=[*UNSPECIALISED, "q_blocks", "splits"])
 def wide_keys_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
     d_out_desc: tma.tensor_descriptor, statistics_desc: tma.tensor_descriptor, dk_desc: tma.tensor_descriptor,
-    dv_desc: tma.tensor_descriptor, peaks: gl.tensor, has_peaks: gl.tensor, q_blocks: gl.tensor, copies: gl.tensor,
-    scale: gl.tensor, plan: gl.tensor,
-    batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor, offsets_q: gl.tensor,
-    offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor, unit: gl.tensor,
-    left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
-    slopes: gl.tensor, slopes_stride: gl.tensor, CHUNKS: gl.constexpr, WANTED: gl.constexpr,
+    dv_desc: tma.tensor_descriptor, F: Features, peaks: gl.tensor, has_peaks: gl.tensor, q_blocks: gl.tensor,
+    splits: gl.tensor,
+    tile_map: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor,
+    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor,
+    CHUNKS: gl.constexpr, WANTED: gl.constexpr,
 ) -> None:  # fmt: skip
     # At 256 the operands fill shared memory even with short rings, so the result leaves through the buffer of V.
-    BORROWS: gl.constexpr = v_desc.block_shape[-1] == 256 and WANTED == DK
+    REUSE_INPUT_BUFFER: gl.constexpr = v_desc.block_shape[-1] == 256 and WANTED == DK
     SLOTS: gl.constexpr = 2 if v_desc.block_shape[-1] == 256 else 3
-    F = Features(
-        offsets_q, offsets_k, longest_q, longest_k, group, unit, left, right, key_start, key_end, cap_input, slopes,
-        slopes_stride,
-    )  # fmt: skip
-    schedule, P = Schedule(plan, batches, heads, blocks, mixed_tiles), Peaks(peaks, any_peaks(has_peaks))
+    LOADS_V: gl.constexpr = WANTED != DV
+    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k)
+    P = Peaks(peaks, any_peaks(has_peaks))
     k_ring = new_ring(k_desc, 2, 1, CHUNKS)
     sh = Shared(
-        new_ring(q_desc, SLOTS, 2, CHUNKS), k_ring, k_ring if WANTED == DV else new_ring(v_desc, 2, 1),
-        new_ring(d_out_desc, 1 if BORROWS else SLOTS, 2), new_mailbox(2),
+        new_ring(q_desc, SLOTS, 2, CHUNKS), k_ring, new_ring(v_desc, 2, 1) if LOADS_V else k_ring,
+        new_ring(d_out_desc, 1 if REUSE_INPUT_BUFFER else SLOTS, 2), new_mailbox(2),
         gl.allocate_shared_memory(gl.float32, [SLOTS, QUERIES], statistics_desc.layout),
         gl.allocate_shared_memory(gl.float32, [SLOTS, QUERIES], statistics_desc.layout),
     )  # fmt: skip
-    staging = sh.v.buffers if BORROWS else new_blocks(dv_desc, 2)
+    staging = sh.v.buffers if REUSE_INPUT_BUFFER else new_blocks(dv_desc, 2)
     fence_async_shared()
     gl.warp_specialize([
-        (_consumer, (dk_desc, dv_desc, scale, q_blocks, staging, sh, schedule, F, P, FIRST, WANTED, BORROWS)),
-        (_consumer, (dk_desc, dv_desc, scale, q_blocks, staging, sh, schedule, F, P, SECOND, WANTED, BORROWS)),
-        (_producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, copies, sh, schedule, F, WANTED)),
+        (_consumer, (dk_desc, dv_desc, q_blocks, staging, sh, S, F, P, FIRST, WANTED, REUSE_INPUT_BUFFER)),
+        (_consumer, (dk_desc, dv_desc, q_blocks, staging, sh, S, F, P, SECOND, WANTED, REUSE_INPUT_BUFFER)),
+        (producer, (q_desc, k_desc, v_desc, d_out_desc, statistics_desc, q_blocks, splits, sh, S, F,
+                    gl.constexpr(False), LOADS_V)),
     ], [4, 1], [240, 24])  # fmt: skip

@@ -6,14 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ..common.scores import LOG2E
-from .backward import FIRST, SECOND
+from ..common.features import Features
+from ..common.scores import head_of, modify_scores_gradient
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
-from .features import UNSPECIALISED, Features, Peaks, any_peaks, below_peaks, capped, slope_of
 from .forward import Work, work_of
-from .products import FREE_BARRIER, acc_layout, between, distances, pack, pair_arrive, pair_sync, row_numbers
+from .products import FIRST, FREE_BARRIER, SECOND, acc_layout, pack, pair_arrive, pair_sync
 from .rings import fill, first_step, new_blocks, new_ring, release, wait_until_full
-from .schedule import Schedule, count_tiles, draw_tile, new_mailbox, receive_tile
+from .schedule import UNSPECIALISED, Schedule, count_tiles, new_mailbox, next_dynamic_tile, receive_tile
+from .scores import Peaks, any_peaks, hide_keys_if_any, recompute_weights, scores_of
 from .workspace import first_block_of
 
 KEYS = gl.constexpr(64)
@@ -32,22 +32,21 @@ class Queries(NamedTuple):
 
     lse: Any
     delta: Any
-    position: Any  # of the first
-    slope: Any
     peaks: Any
-    has_peaks: Any
+    first: Any
+    head: Any
 
 
 @gluon.jit
 def _producer(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    d_out_desc: tma.tensor_descriptor, rings: Rings, schedule: Schedule, F: Features,
+    d_out_desc: tma.tensor_descriptor, rings: Rings, S: Schedule, F: Features,
 ) -> None:  # fmt: skip
     turn, step = first_step(), first_step()
-    tile = draw_tile(rings.mailbox, turn, schedule)
-    while tile < count_tiles(schedule, F.offsets_q):
-        work = work_of(tile, schedule, F, rings)
-        kv_head = work.head // F.group
+    tile = next_dynamic_tile(rings.mailbox, turn, S)
+    while tile < count_tiles(S, S.offsets_q):
+        work = work_of(tile, S, F, rings)
+        kv_head = work.head // S.group
         for block in range(work.last_block, work.first_block - 1, -1):
             fill(rings.k, step, k_desc, work.keys, kv_head, block * KEYS)
             if block == work.last_block:
@@ -59,33 +58,13 @@ def _producer(
                     fill(rings.d_out, 2 * turn + i, d_out_desc, work.queries, work.head, work.row + 64 * i)
             step += 1
         turn += 1
-        tile = draw_tile(rings.mailbox, turn, schedule)
-
-
-@gluon.jit
-def _hide_keys(weights: gl.tensor, F: Features, centre: gl.tensor, start: gl.tensor, end: gl.tensor) -> gl.tensor:
-    """`centre` is the column at which row 0 stands. Columns from `start` to `end` have real keys."""
-    needs_mask = end < KEYS
-    if F.key_start is not None:
-        needs_mask |= start > 0
-    if F.right is not None:
-        needs_mask |= centre + F.right < KEYS - 1
-    if F.left is not None:
-        needs_mask |= centre + 63 > F.left
-    if needs_mask:
-        centres = centre + row_numbers(weights)
-        ends = end if F.right is None else gl.minimum(centres + F.right + 1, end)
-        if F.left is None:
-            weights = between(weights, None if F.key_start is None else start, ends, 0.0)
-        else:
-            weights = between(weights, gl.maximum(centres - F.left, start), ends, 0.0)
-    return weights
+        tile = next_dynamic_tile(rings.mailbox, turn, S)
 
 
 @gluon.jit
 def _key_block(
-    dq: gl.tuple, d_scores: gl.tensor, step: gl.tensor, rings: Rings, F: Features, work: Work, mine: Queries,
-    key: gl.tensor, ME: gl.constexpr,
+    dq: gl.tuple, d_scores: gl.tensor, step: gl.tensor, rings: Rings, F: Features, P: Peaks, work: Work,
+    mine: Queries, key: gl.tensor, ME: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """dS of one block of keys, together with dS @ K of the block before it, if `d_scores` has one."""
     pair_sync(FREE_BARRIER + ME)  # the consumers take turns on the tensor cores
@@ -98,17 +77,12 @@ def _key_block(
     d_weights = start_dots(rings.d_out, ME, rings.v, step)
     pair_arrive(FREE_BARRIER + 1 - ME)
 
-    dots, slope = warpgroup_mma_wait(1, deps=[dots]), mine.slope
-    if mine.peaks is not None and mine.has_peaks:
-        dots, slope = below_peaks(dots, mine.peaks[:, None], F, slope, mine.position - key), 0.0
-    scores = capped(dots, F)
-    exponents = scores * (F.unit * LOG2E) - mine.lse[:, None]
-    if F.slopes is not None:
-        exponents -= slope * LOG2E * distances(scores, mine.position - key)
-    weights = gl.exp2(exponents)
-    if F.cap_input is not None:
-        weights *= 1 - scores * scores
-    weights = _hide_keys(weights, F, mine.position - key, work.key_start - key, work.key_end - key)
+    dots = warpgroup_mma_wait(1, deps=[dots])
+    if P.pointer is not None and P.exist:
+        dots = scores_of(dots, F, mine.head, mine.first, key)[0] - mine.peaks[:, None]
+    weights, capped = recompute_weights(dots, mine.lse[:, None], F, mine.head, P, mine.first, key)
+    weights, diagonal = modify_scores_gradient(weights, F, capped), mine.head.shift + mine.first - key
+    weights = hide_keys_if_any(weights, F, work.key_start - key, work.key_end - key, diagonal)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     release(rings.v, step)
@@ -117,40 +91,40 @@ def _key_block(
 
 @gluon.jit
 def _consumer(
-    dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, q_blocks: gl.tensor, scale: gl.tensor,
-    staging: gl.shared_memory_descriptor, rings: Rings, schedule: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
-    BORROWS: gl.constexpr,
+    dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, q_blocks: gl.tensor,
+    staging: gl.shared_memory_descriptor, rings: Rings, S: Schedule, F: Features, P: Peaks, ME: gl.constexpr,
+    REUSE_INPUT_BUFFER: gl.constexpr,
 ) -> None:  # fmt: skip
     if ME == SECOND:
         pair_arrive(FREE_BARRIER)
     turn, step = first_step(), first_step()
     tile = receive_tile(rings.mailbox, turn)
-    while tile < count_tiles(schedule, F.offsets_q):
-        work = work_of(tile, schedule, F, rings)
+    while tile < count_tiles(S, S.offsets_q):
+        work = work_of(tile, S, F, rings)
         row, own = work.row + 64 * ME, 2 * turn + ME
         rows = row + gl.arange(0, 64, gl.SliceLayout(1, acc_layout(KEYS)))
-        at = (work.head * q_blocks + first_block_of(F.offsets_q, work.batch, F.longest_q, 64)) * 64 + rows
+        at = (work.head * q_blocks + first_block_of(S.offsets_q, work.batch, S.seq_q, 64)) * 64 + rows
         lse = gl.load(Statistics + at, mask=rows < work.queries.length, other=0.0)
-        delta = gl.load(Statistics + schedule.heads * q_blocks * 64 + at, mask=rows < work.queries.length, other=0.0)
+        delta = gl.load(Statistics + S.heads * q_blocks * 64 + at, mask=rows < work.queries.length, other=0.0)
         wait_until_full(rings.q, own)
         wait_until_full(rings.d_out, own)
-        position = row + work.keys.length - work.queries.length
+        head = head_of(F, work.batch, work.head, work.queries.length, work.keys.length)
         peaks = None if P.pointer is None else gl.load(P.pointer + at, mask=rows < work.queries.length, other=0.0)
-        mine = Queries(lse, delta, position, slope_of(F, work.batch, work.head), peaks, P.exist)
+        mine = Queries(lse, delta, peaks, row, head)
 
-        dq, d_scores = _key_block(zero_chunks(rings.k), None, step, rings, F, work, mine, work.last_block * KEYS, ME)
+        dq, d_scores = _key_block(zero_chunks(rings.k), None, step, rings, F, P, work, mine, work.last_block * KEYS, ME)
         for block in range(work.last_block - 1, work.first_block - 1, -1):
             step += 1
-            dq, d_scores = _key_block(dq, d_scores, step, rings, F, work, mine, block * KEYS, ME)
+            dq, d_scores = _key_block(dq, d_scores, step, rings, F, P, work, mine, block * KEYS, ME)
         dq = start_sums(d_scores, rings.k, step, dq)
         release(rings.q, own)
-        if not BORROWS:
+        if not REUSE_INPUT_BUFFER:
             release(rings.d_out, own)
         dq = await_sums(dq, 0)
         release(rings.k, step)
 
-        write_sums(dq_desc, staging.index(ME), dq, scale, work.queries, work.head, row)
-        if BORROWS:
+        write_sums(dq_desc, staging.index(ME), dq, F.scale, work.queries, work.head, row)
+        if REUSE_INPUT_BUFFER:
             tma.store_wait(0)
             release(rings.d_out, own)
         step += 1
@@ -162,28 +136,24 @@ def _consumer(
 @gluon.jit(do_not_specialize=[*UNSPECIALISED, "q_blocks"])
 def wide_queries_kernel(
     q_desc: tma.tensor_descriptor, k_desc: tma.tensor_descriptor, v_desc: tma.tensor_descriptor,
-    d_out_desc: tma.tensor_descriptor, dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, peaks: gl.tensor,
-    has_peaks: gl.tensor, q_blocks: gl.tensor,
-    scale: gl.tensor, plan: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, mixed_tiles: gl.tensor,
-    offsets_q: gl.tensor, offsets_k: gl.tensor, longest_q: gl.tensor, longest_k: gl.tensor, group: gl.tensor,
-    unit: gl.tensor, left: gl.tensor, right: gl.tensor, key_start: gl.tensor, key_end: gl.tensor, cap_input: gl.tensor,
-    slopes: gl.tensor, slopes_stride: gl.tensor, CHUNKS: gl.constexpr,
+    d_out_desc: tma.tensor_descriptor, dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, F: Features,
+    peaks: gl.tensor, has_peaks: gl.tensor, q_blocks: gl.tensor,
+    tile_map: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor,
+    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor,
+    CHUNKS: gl.constexpr,
 ) -> None:  # fmt: skip
     # At 256 the operands fill shared memory even with short rings, so dQ leaves through the buffer of dO.
-    BORROWS: gl.constexpr = v_desc.block_shape[-1] == 256
-    F = Features(
-        offsets_q, offsets_k, longest_q, longest_k, group, unit, left, right, key_start, key_end, cap_input, slopes,
-        slopes_stride,
-    )  # fmt: skip
-    schedule, P = Schedule(plan, batches, heads, blocks, mixed_tiles), Peaks(peaks, any_peaks(has_peaks))
+    REUSE_INPUT_BUFFER: gl.constexpr = v_desc.block_shape[-1] == 256
+    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k)
+    P = Peaks(peaks, any_peaks(has_peaks))
     rings = Rings(
-        new_ring(q_desc, 2, 1, CHUNKS), new_ring(k_desc, 2 if BORROWS else 3, 2, CHUNKS),
-        new_ring(v_desc, 1 if BORROWS else 3, 2), new_ring(d_out_desc, 2, 1), new_mailbox(2),
+        new_ring(q_desc, 2, 1, CHUNKS), new_ring(k_desc, 2 if REUSE_INPUT_BUFFER else 3, 2, CHUNKS),
+        new_ring(v_desc, 1 if REUSE_INPUT_BUFFER else 3, 2), new_ring(d_out_desc, 2, 1), new_mailbox(2),
     )  # fmt: skip
-    staging = rings.d_out.buffers if BORROWS else new_blocks(dq_desc, 2)
+    staging = rings.d_out.buffers if REUSE_INPUT_BUFFER else new_blocks(dq_desc, 2)
     fence_async_shared()
     gl.warp_specialize([
-        (_consumer, (dq_desc, Statistics, q_blocks, scale, staging, rings, schedule, F, P, FIRST, BORROWS)),
-        (_consumer, (dq_desc, Statistics, q_blocks, scale, staging, rings, schedule, F, P, SECOND, BORROWS)),
-        (_producer, (q_desc, k_desc, v_desc, d_out_desc, rings, schedule, F)),
+        (_consumer, (dq_desc, Statistics, q_blocks, staging, rings, S, F, P, FIRST, REUSE_INPUT_BUFFER)),
+        (_consumer, (dq_desc, Statistics, q_blocks, staging, rings, S, F, P, SECOND, REUSE_INPUT_BUFFER)),
+        (_producer, (q_desc, k_desc, v_desc, d_out_desc, rings, S, F)),
     ], [4, 1], [240, 24])  # fmt: skip

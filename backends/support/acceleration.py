@@ -10,9 +10,9 @@ def triton_works(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        from ..triton.backend import TritonCuda
+        from ..common.toolchain import require_triton
 
-        TritonCuda().probe(device)
+        require_triton(device)
     except Exception:
         return False
     return True

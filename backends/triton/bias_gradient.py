@@ -3,6 +3,7 @@
 That repeats two of the backward pass's products, but needs no atomics and no tensor the size of the scores.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from torch import Tensor
 from attnhub.plugin import Problem
 
 from ..common.access import Rows, load_tile, span_of
-from ..common.large_lse import below_peaks
-from ..common.launch import allocate, ceil_div, launch, padded
-from ..common.scores import Features, head_of, load_bias, modify
+from ..common.features import Features
+from ..common.large_lse import subtract_peaks
+from ..common.launch import ceil_div
+from ..common.scores import head_of, load_bias, modify_scores
 from ..common.softmax import weights_from
 from ..common.tiles import Tile
-from ..common.visibility import hide_keys, keys_in_reach, live_span, load_keys
+from ..common.visibility import hide_keys, key_bounds, live_span, load_keys, visible_keys
 from .gradient_steps import Statistics, load_peaks, load_statistics, score_gradients
+from .prepared import Prepared
 
 
 @triton.jit
@@ -45,12 +48,10 @@ def bias_gradient_kernel(
     own_k, plane = _take(tl.program_id(0), k_blocks, zero, not SUM_KEYS)
     own_q, plane = _take(plane, q_blocks, zero, not SUM_QUERIES)
     own_head, own_batch = _take(plane, heads, zero, not SUM_HEADS)
-    if not SUM_QUERIES and not SUM_KEYS:  # skip a tile that lies outside the band
-        distance = own_k * BK - (own_q * BQ + seq_k - seq_q)
-        if F.left is not None:
-            steps = tl.where(distance + BK - 1 < -F.left, 0, steps)
-        if F.right is not None:
-            steps = tl.where(distance - (BQ - 1) > F.right, 0, steps)
+    if not SUM_QUERIES and not SUM_KEYS:  # skip a tile that lies outside the window
+        position = own_q * BQ + seq_k - seq_q
+        start, end = key_bounds(F, own_k * BK, own_k * BK + BK, position, position + BQ - 1)
+        steps = tl.where(start < end, steps, 0)
 
     owner = head_of(F, own_batch, own_head, seq_q, seq_k)
     bias = load_bias(F, owner, own_q * BQ, own_k * BK, rows[:, None], columns[None, :])  # the same at every step
@@ -63,15 +64,15 @@ def bias_gradient_kernel(
         q0, k0 = q_block * BQ, k_block * BK
         queries, live = span_of(None, batch, seq_q), live_span(F, span_of(None, batch, seq_k))
         head = head_of(F, batch, h, seq_q, seq_k)
-        reach = keys_in_reach(F, batch, seq_k, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
+        visible = visible_keys(F, batch, seq_k, head.shift + q0 + rows, head.shift + q0, head.shift + q0 + BQ - 1)
         q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
         k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
         offset, delta = load_statistics(S, None, queries, h, q0, BQ)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
-        scores, _ = modify(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
-        scores = below_peaks(scores, F, load_peaks(S, None, queries, h, q0, BQ)[:, None])
-        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, reach, k0, 0.0)
+        scores, _ = modify_scores(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
+        scores = subtract_peaks(scores, F, load_peaks(S, None, queries, h, q0, BQ)[:, None])
+        weights = hide_keys(weights_from(F, scores, offset[:, None]), F, visible, k0, 0.0)
         total += score_gradients(
             F, head, q0, k0, rows[:, None], columns[None, :], weights, d_weights, delta[:, None]
         )[0]  # fmt: skip
@@ -87,22 +88,24 @@ def bias_gradient_kernel(
     tl.store(pointers, total.to(DBias.dtype.element_ty), mask=(row < height) & (column < width))
 
 
-def bias_gradient(problem: Problem, operands: tuple[Any, ...], features: Features, tile: Tile) -> Tensor:
+def bias_gradient(
+    prepared: Prepared, problem: Problem, operands: tuple[Any, ...], variant: Hashable, tile: Tile
+) -> Tensor:
+    """`operands` are the kernel's arguments up to its features, and `variant` covers them."""
     assert problem.bias_shape is not None
-    sizes = problem.batch, problem.heads, problem.seq_q, problem.seq_k
-    summed = [own < size for own, size in zip(problem.bias_shape, sizes, strict=True)]
-    is_partial = summed[2] or summed[3]
+    batch, heads, seq_q, seq_k = problem.batch, problem.heads, problem.seq_q, problem.seq_k
+    own_batch, own_heads, own_queries, own_keys = problem.bias_shape
+    is_partial = own_queries < seq_q or own_keys < seq_k
     if is_partial:  # a row or column has too few tiles to fill the GPU, so torch sums over batch and heads
-        summed[:2] = False, False
-    shape = [1 if is_summed else size for is_summed, size in zip(summed, sizes, strict=True)]
-    d_bias = allocate(operands[0].pointer, shape, torch.float32 if is_partial else problem.bias_dtype)
-    programs = steps = 1
-    counts = problem.batch, problem.heads, ceil_div(problem.seq_q, tile.queries), ceil_div(problem.seq_k, tile.keys)
-    for is_summed, count in zip(summed, counts, strict=True):
-        programs, steps = (programs, steps * count) if is_summed else (programs * count, steps)
-    launch(
-        bias_gradient_kernel, (programs,), *operands, features, d_bias, problem.seq_q, problem.seq_k,
-        problem.heads, problem.heads // problem.kv_heads, steps, *summed, padded(problem.dim), padded(problem.dim_v),
-        tile.queries, tile.keys, tile=tile,
+        own_batch, own_heads = batch, heads
+    summed = own_batch < batch, own_heads < heads, own_queries < seq_q, own_keys < seq_k
+    q, dtype = operands[0].pointer, torch.float32 if is_partial else problem.bias_dtype
+    d_bias = q.new_empty(size=(own_batch, own_heads, own_queries, own_keys), dtype=dtype)
+    programs = own_batch * own_heads * ceil_div(own_queries, tile.queries) * ceil_div(own_keys, tile.keys)
+    steps = batch * heads * ceil_div(seq_q, tile.queries) * ceil_div(seq_k, tile.keys) // programs
+    arguments = (
+        *operands, d_bias, seq_q, seq_k, heads, prepared.group, steps, *summed, prepared.width, prepared.value_width,
+        tile.queries, tile.keys,
     )  # fmt: skip
+    prepared.launcher.launch(bias_gradient_kernel, (programs, 1, 1), arguments, q.get_device(), (variant, summed), tile)
     return d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype) if is_partial else d_bias

@@ -9,9 +9,9 @@ import triton.language as tl
 from attnhub.plugin import Problem
 
 from ..common.access import Span
-from ..common.launch import allocate, ceil_div, constant
-from ..common.scores import Features, Head, drop
-from ..support.large_lse import large_lse_bound
+from ..common.features import Features
+from ..common.launch import ceil_div, constant, new_tuple
+from ..common.scores import Head, apply_dropout
 
 
 class Statistics(NamedTuple):
@@ -30,13 +30,13 @@ class Statistics(NamedTuple):
 _PLANES = tl.constexpr(3)
 
 
-def new_statistics(problem: Problem, block: int, like: torch.Tensor) -> Statistics:
+def new_statistics(problem: Problem, features: Features, block: int, lse: torch.Tensor) -> Statistics:
     is_dense = problem.call == "dense"
     blocks = problem.batch * ceil_div(problem.seq_q, block) if is_dense else problem.tokens_q // block + problem.batch
-    values = allocate(like, (problem.heads, _PLANES.value, blocks * block), torch.float32)
-    needs_flag = large_lse_bound(problem) and not problem.bias_shape
-    has_peaks = allocate(like, (1,), torch.int32, zeroed=True) if needs_flag else None
-    return Statistics(values, blocks * block, constant(block), has_peaks)
+    values = lse.new_empty(size=(problem.heads * _PLANES.value * blocks * block,))
+    needs_flag = features.large_lse and features.bias is None
+    has_peaks = lse.new_zeros(size=(1,), dtype=torch.int32) if needs_flag else None
+    return new_tuple(Statistics, (values, blocks * block, constant(block), has_peaks))
 
 
 @triton.jit
@@ -76,16 +76,9 @@ def score_gradients(
     d_weights: tl.tensor, delta: tl.tensor,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The gradient of the scores, and the weights that dropout keeps (not yet rescaled)."""
-    survivors = drop(weights, F, head, q0, k0, rows, columns)
-    if F.seed is None:
+    kept = apply_dropout(weights, F, head, q0, k0, rows, columns)
+    if F.seed is None:  # noqa: SIM108
         d_scores = weights * (d_weights - delta)
     else:
-        d_scores = survivors * (d_weights * F.keep_scale) - weights * delta
-    return d_scores, survivors
-
-
-@triton.jit
-def through_softcap(F: Features, d_scores: tl.tensor, capped: tl.tensor) -> tl.tensor:
-    if F.cap_input is not None:
-        d_scores *= 1 - capped * capped
-    return d_scores
+        d_scores = kept * (d_weights * F.keep_scale) - weights * delta
+    return d_scores, kept

@@ -1,4 +1,4 @@
-"""Our shortcut to a built kernel does what Triton's own launch would. These fail when Triton's private names move."""
+"""A direct launch does what Triton's own would. These fail when Triton's private names move."""
 
 from dataclasses import replace
 
@@ -6,11 +6,11 @@ import pytest
 
 pytest.importorskip("triton")
 
-from attnhub.backends.common.direct_launch import IS_UNDERSTOOD
+from attnhub.backends.common.direct_launch import DIRECT_LAUNCH_SUPPORTED
 from tests.support import stub_launches
 from tests.support.compile_ahead import VARIANTS
 
-pytestmark = pytest.mark.skipif(not IS_UNDERSTOOD, reason="the shortcut is off with this Triton")
+pytestmark = pytest.mark.skipif(not DIRECT_LAUNCH_SUPPORTED, reason="direct launches are off with this Triton")
 
 BARE, STEP = (replace(case, dim=128) for case in VARIANTS["bare"])
 CASES = {"training": BARE, "inference": replace(BARE, grad=False), "decoding": STEP}

@@ -180,20 +180,11 @@ def test_preemption_changes_no_result(dim, causal, deterministic, backend, reque
     "name", ["gqa", "sliced", "unaligned", "sinks", "shared-bias", "mask", "causal-dropout", "packed-deterministic",
              "pages-of-24", "mixed-prefill", "decode-long", "value-dim"],
 )  # fmt: skip
-def test_replayed_launches_take_the_new_tensors(name, backend):
-    for seed in range(4):  # the second call skips Triton's launcher, and the third may be replayed
+def test_direct_launches_take_the_new_tensors(name, backend):
+    for seed in range(3):  # from the second call on, launches skip Triton's Python
         if not hold_to_record(replace(CASES[name], seed=seed), backend):
             assert backend not in PORTABLE
             pytest.skip("refused by its record")
-
-
-@pytest.mark.parametrize("backend", OURS)
-def test_a_replay_does_not_assume_that_operands_are_still_one_tensor(backend):
-    q, k, v = qkv(1, 77, 2, 64, **HALF)
-    for _ in range(3):
-        attnhub.attention(q, q, q, backend=backend)
-    expected = reference(q.double(), k.double(), v.double())[0]
-    torch.testing.assert_close(attnhub.attention(q, k, v, backend=backend).double(), expected, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("backend", OURS)

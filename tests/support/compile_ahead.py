@@ -89,12 +89,12 @@ def make_backend(name, architecture):
         from attnhub.backends.hopper.backend import Hopper
 
         backend = Hopper()
-        backend.processors = 132
+        backend.num_sms = 132
     else:
         from attnhub.backends.triton.backend import TritonCuda
 
         backend = TritonCuda()
-        backend.aim_at(architecture, processors=100)
+        backend.aim_at(architecture, num_sms=100)
     return backend
 
 

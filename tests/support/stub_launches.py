@@ -1,6 +1,7 @@
 """Triton's real launch path for NVIDIA, down to the call into C, which a mock receives. It needs no GPU."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -32,7 +33,7 @@ def launching():
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.multiple(nvidia, create=True, ARG_CONSTEXPR=0, ARG_KERNEL=1, ARG_TUPLE=2, **in_c),
-        mock.patch.dict(launch._launchers, clear=True),
+        mock.patch.object(launch, "_shared_launcher", functools.cache(lambda kind: launch.Launcher())),
         mock.patch.object(triton.JITFunction, "run", _on_a_fresh_copy()),
     ):
         yield utils.launch
@@ -51,24 +52,28 @@ def _on_a_fresh_copy():
     return run_afresh
 
 
-def _plain(value):
+def plain(value):
+    """Arguments in a form that can be compared."""
+    if hasattr(value, "block_shape"):
+        return plain([value.base, value.shape, value.strides, value.block_shape])
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, launch.NullPointer):
         return value.dtype
-    return [_plain(part) for part in value] if isinstance(value, list | tuple) else value
+    return [plain(part) for part in value] if isinstance(value, list | tuple) else value
 
 
 def first_and_second_launches(name, case):
     """What C receives when Triton launches the case's kernels, and when we do. Also how often Triton did."""
     hookless = mock.patch.multiple(triton.knobs.runtime, launch_enter_hook=None, launch_exit_hook=None)
-    with launching() as in_c, hookless, mock.patch.object(launch, "_build_and_launch", wraps=launch._build_and_launch):
+    watched = mock.patch.object(launch, "_launch_through_triton", wraps=launch._launch_through_triton)
+    with launching() as in_c, hookless, watched as through_triton:
         found = []
         for _ in range(2):
             launch_case(make_backend(name, "sm_90"), case, case.grad)
-            found.append(([_plain(call.args) for call in in_c.call_args_list], launch._build_and_launch.call_count))
+            found.append(([plain(call.args) for call in in_c.call_args_list], through_triton.call_count))
             in_c.reset_mock()
-            launch._build_and_launch.reset_mock()
+            through_triton.reset_mock()
     return found
 
 

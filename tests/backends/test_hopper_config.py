@@ -7,14 +7,13 @@ import pytest
 
 pytest.importorskip("triton")
 
-from attnhub.backends.hopper.backward import heads_per_tile
-from attnhub.backends.hopper.shapes import order_for, shape_for, shapes_for
+from attnhub.backends.hopper.config import Configs, forward_tiles
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
 from tests.conformance.test_long_sequences import LONG_CASES
 from tests.support import compile_ahead
 
-PROCESSORS = 132
+NUM_SMS = 132
 
 
 @pytest.fixture(scope="module")
@@ -32,42 +31,45 @@ def problems():
     return found
 
 
+def forward_config(problem):
+    return Configs(problem, NUM_SMS).forward(problem)
+
+
 def test_every_forward_tile_holds_its_heads():
     for dim, dim_v in itertools.product(range(8, 257, 8), repeat=2):
-        assert shapes_for(dim, dim_v)
-        for shape in shapes_for(dim, dim_v):
-            assert shape.chunks * shape.chunk_width >= dim and shape.value_width >= dim_v
-            assert shape.value_width % shape.staging_width == 0
-            widths = shape.keys, shape.chunk_width, shape.value_width, shape.staging_width
+        assert forward_tiles(dim, dim_v)
+        for tile in forward_tiles(dim, dim_v):
+            assert tile.chunks * tile.chunk_width >= dim and tile.value_width >= dim_v
+            assert tile.value_width % tile.staging_width == 0
+            widths = tile.keys, tile.chunk_width, tile.value_width, tile.staging_width
             assert all(width.bit_count() == 1 and 16 <= width <= 256 for width in widths)  # as wgmma and TMA take
 
 
 def test_every_call_gets_a_tile_and_an_order_that_the_kernel_can_run(problems):
     for problem in problems:
-        shape = shape_for(problem, PROCESSORS)
-        is_dealt, mixed_tiles = order_for(problem, shape, PROCESSORS)
-        assert shape in shapes_for(problem.dim, problem.dim_v), problem
-        assert 0 < mixed_tiles < 2**31, problem
-        assert problem.call == "dense" or not is_dealt, problem  # the host does not know a packed call's tiles
+        config = forward_config(problem)
+        assert config.tile in forward_tiles(problem.dim, problem.dim_v), problem
+        assert 0 < config.longest_first < 2**31, problem
+        assert problem.call == "dense" or not config.static_schedule, problem  # only the GPU knows packed tiles
 
 
-def test_a_long_call_draws_its_tiles():
-    """A dealt tile waits for its own program, which a kernel on another stream may hold up."""
+def test_a_long_call_takes_a_dynamic_schedule():
+    """A statically assigned tile waits for its own program, which a kernel on another stream may hold up."""
     for causal in False, True:
         problem = problem_of(Workload(batch=32, seq=32768, heads=(16, 16), dim=64, causal=causal))
-        assert not order_for(problem, shape_for(problem, PROCESSORS), PROCESSORS)[0]
+        assert not forward_config(problem).static_schedule
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
-def test_backward_tiles_share_out_a_group_of_heads_evenly(problems, width):
+def test_backward_tiles_hold_their_heads_and_split_a_group_evenly(problems):
     for problem in problems:
-        members = heads_per_tile(problem, width, PROCESSORS)
-        assert members > 0 and problem.heads // problem.kv_heads % members == 0, problem
+        tile, splits, _, _ = Configs(problem, NUM_SMS).backward(problem)
+        assert tile.chunks * tile.chunk_width >= problem.dim and tile.value_width >= problem.dim_v, problem
+        assert splits > 0 and problem.heads // problem.kv_heads % splits == 0, problem
 
 
 def test_the_long_cases_run_every_tile_and_order():
     problems = [compile_ahead.problem_of(case) for case in LONG_CASES.values() if case.call != "cache"]
-    shapes = [shape_for(each, PROCESSORS) for each in problems]
-    assert {shape for dim in (64, 96, 128, 256) for shape in shapes_for(dim, dim)} <= set(shapes)
-    orders = {(p.call, p.right, order_for(p, shape, PROCESSORS)[0]) for p, shape in zip(problems, shapes, strict=True)}
-    assert {("dense", right, is_dealt) for right in (0, None) for is_dealt in (False, True)} <= orders
+    tiles = {forward_config(problem).tile for problem in problems}
+    assert {tile for dim in (64, 96, 128, 256) for tile in forward_tiles(dim, dim)} <= tiles
+    orders = {(problem.call, problem.right, forward_config(problem).static_schedule) for problem in problems}
+    assert {("dense", right, is_static) for right in (0, None) for is_static in (False, True)} <= orders

@@ -7,15 +7,19 @@ import pytest
 pytest.importorskip("triton")
 
 from attnhub.backends.common.tiles import families
-from attnhub.backends.triton.decode import FEWEST_KEYS, plan
+from attnhub.backends.triton.config import MAX_SPLITS, MIN_SPLIT_KEYS, Configs
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
 
-PROCESSORS = 132
+NUM_SMS = 132
 
 
 def problem(**fields):
     return problem_of(Workload(**{"heads": (32, 8), "dim": 128} | fields))
+
+
+def config_of(call, family):
+    return Configs(call, families()[family], NUM_SMS).decode(call)[0]
 
 
 @pytest.mark.parametrize("family", families())
@@ -24,15 +28,15 @@ def test_splits_fit_the_merge_and_are_never_tiny(family):
         (1, 2, 17, 60, 500), (64, 1000, 2**20), (None, 16), (1, 40), (None, (600, 0))
     ):
         call = problem(batch=batch, cache=cache, page=page, seq=seq, window=window, heads=(4, 1))
-        _, splits, _ = plan(call, families()[family], PROCESSORS)
+        splits = config_of(call, family).splits
         visible = min(call.seq_k, window[0] + seq) if window else call.seq_k
-        assert 1 <= splits <= min(128, max(1, visible // FEWEST_KEYS.value))
+        assert 1 <= splits <= min(MAX_SPLITS, max(1, visible // MIN_SPLIT_KEYS))
 
 
 def test_one_long_sequence_fills_the_gpu_in_one_round():
     call = problem(batch=1, cache=32768)
-    _, splits, _ = plan(call, families()["hopper"], PROCESSORS)
-    assert PROCESSORS - call.kv_heads < splits * call.kv_heads <= PROCESSORS
+    splits = config_of(call, "hopper").splits
+    assert NUM_SMS - call.kv_heads < splits * call.kv_heads <= NUM_SMS
 
 
 @pytest.mark.parametrize(
@@ -41,4 +45,4 @@ def test_one_long_sequence_fills_the_gpu_in_one_round():
 )
 def test_only_a_few_paged_sequences_take_an_sm_each(batch, cache, tile):
     call, hopper = problem(batch=batch, cache=cache, page=16), families()["hopper"]
-    assert plan(call, hopper, PROCESSORS)[0] == getattr(hopper.tiles_for(call), tile)
+    assert config_of(call, "hopper").tile == getattr(hopper.tiles_for(call), tile)

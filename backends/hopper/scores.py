@@ -1,0 +1,95 @@
+"""common/scores.py and common/visibility.py on wgmma accumulators, whose indices need a layout."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..common.features import Features
+from ..common.scores import Head, modify_scores
+from ..common.softmax import weights_from
+from ..common.visibility import NOWHERE, hide_before, hide_from, key_bounds, query_bounds
+from .products import column_numbers, fresh, row_numbers
+
+
+@gluon.jit
+def scores_of(
+    dots: gl.tensor, F: Features, head: Head, q0: gl.tensor, k0: gl.tensor, KEYS_ARE_ROWS: gl.constexpr = False
+) -> tuple[gl.tensor, ...]:
+    """`modify_scores` of an accumulator."""
+    if KEYS_ARE_ROWS:
+        queries, keys = column_numbers(dots), row_numbers(dots)
+    else:
+        queries, keys = row_numbers(dots), column_numbers(dots)
+    return modify_scores(dots, F, head, q0, k0, queries, keys)
+
+
+class Peaks(NamedTuple):
+    """See common/large_lse.py. `pointer` is None if no row can have one, as under a softcap.
+
+    Where they `exist`, a kernel replaces its dots by `scores_of(dots) - peaks`, in a branch that is seldom taken.
+    """
+
+    pointer: Any
+    exist: Any
+
+
+@gluon.jit
+def any_peaks(HasPeaks: gl.tensor) -> gl.tensor:
+    return gl.to_tensor(False) if HasPeaks is None else gl.load(HasPeaks) != 0
+
+
+@gluon.jit
+def recompute_weights(
+    dots: gl.tensor, lse: gl.tensor, F: Features, head: Head, P: Peaks, q0: gl.tensor, k0: gl.tensor,
+    KEYS_ARE_ROWS: gl.constexpr = False,
+) -> tuple[gl.tensor, ...]:  # fmt: skip
+    """The weights, not yet masked, and the softcap's tanh."""
+    if P.pointer is not None and F.slopes is not None:  # ALiBi may have been applied with the peaks
+        slope = gl.where(P.exist, 0.0, head.slope)
+        head = Head(head.batch, head.index, head.length, head.shift, slope, head.query_stream, head.key_stream)
+    scores, capped = scores_of(dots, F, head, q0, k0, KEYS_ARE_ROWS)
+    return weights_from(F, scores, lse), capped
+
+
+@gluon.jit
+def hide_keys(
+    x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor, value: gl.tensor
+) -> gl.tensor:
+    """Masks a (queries, keys) block. The key range is from column `start` to `end`; row 0 stands at `diagonal`."""
+    positions = diagonal + row_numbers(x)
+    starts, ends = key_bounds(F, start, end, positions, positions)
+    if F.left is not None or F.key_start is not None:
+        x = hide_before(x, column_numbers(x), starts, value)
+    return hide_from(x, column_numbers(x), ends, value)
+
+
+@gluon.jit
+def hide_keys_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor) -> gl.tensor:
+    """`hide_keys` with zeros, behind a branch that skips a block in which all is visible."""
+    full_start, full_end = key_bounds(F, start, end, diagonal + 63, diagonal)
+    needs_mask = full_end < x.shape[1]
+    if F.left is not None or F.key_start is not None:
+        needs_mask |= full_start > 0
+    if needs_mask:
+        x = hide_keys(x, F, start, end, diagonal, 0.0)
+    return x
+
+
+@gluon.jit
+def hide_queries_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor) -> gl.tensor:
+    """The same for a (keys, queries) block, in which the key range is from row `start` to `end`."""
+    COLUMNS: gl.constexpr = x.shape[1]
+    full_start, full_end = query_bounds(F, 0, COLUMNS, diagonal + 63, diagonal)
+    if (start > 0) | (end < 64) | (full_start > 0) | (full_end < COLUMNS):
+        rows = row_numbers(x)
+        # Without a window the mask is the same for every block, and would be kept in a predicate a score.
+        is_live = (rows >= start) & (rows < fresh(end))
+        if F.left is None and F.right is None:
+            x = gl.where(is_live, x, 0.0)
+        else:
+            starts, ends = query_bounds(F, 0, COLUMNS, diagonal + rows, diagonal + rows)
+            x = hide_before(x, column_numbers(x), gl.where(is_live, starts, NOWHERE), 0.0)
+            if F.left is not None:
+                x = hide_from(x, column_numbers(x), ends, 0.0)
+    return x

@@ -1,0 +1,18 @@
+"""What the portable kernels' host code works out once for a problem. None of it depends on the problem's sizes."""
+
+from attnhub.plugin import Problem
+
+from ..common.features import FeatureBinder
+from ..common.launch import launcher_for, padded
+from ..common.tiles import Family
+from .config import Configs
+
+
+class Prepared:
+    def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
+        self.configs = Configs(problem, family, num_sms)
+        self.features = FeatureBinder(problem, family)
+        self.launcher = launcher_for(problem, self.features.fixed_traits)
+        self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)
+        self.group = problem.heads // problem.kv_heads
+        self.is_packed, self.needs_lse = problem.call == "packed", problem.needs_lse
