@@ -17,6 +17,7 @@ from .launch import constant, new_tuple
 # Heads whose blocks are interleaved. A few balance the load; all of them would overflow the L2 cache.
 INTERLEAVED_HEADS = tl.constexpr(4)
 _MAX_ROW_STRIDE = 2**31 // 256  # offsets inside a tile are 32-bit
+ALIGNMENTS = [constant(math.gcd(bits, 8)) for bits in range(8)]  # of some strides, by the low bits of their OR
 
 
 class Rows(NamedTuple):
@@ -34,22 +35,40 @@ class Rows(NamedTuple):
     alignment: Any  # divides the batch and head strides. Triton itself only looks for multiples of 16
 
 
-def rows_of(*tensors: Tensor) -> tuple[list[Rows], Hashable]:
-    """Each tensor as Rows, and their part of a launch's variant. That leaves out dtypes and widths."""
+class Layout:
+    """What is known in advance of a tensor with these heads and this width."""
+
+    def __init__(self, heads: int, width: int) -> None:
+        self.width, self._row = constant(width), heads * width
+        self._contiguous = width, constant(self._row), self.width, constant(math.gcd(width, 8))
+
+    def result(self, x: Tensor, seq: int) -> Rows:
+        """A tensor of our own making, with `seq` rows a sequence, or 0 if packed. Only its batch stride can vary."""
+        return new_tuple(Rows, (x, seq * self._row) + self._contiguous)  # noqa: RUF005, since unpacking is slower
+
+
+class Layouts:
+    """Those of a problem's tensors, and of their gradients."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.q, self.out = Layout(problem.heads, problem.dim), Layout(problem.heads, problem.dim_v)
+        self.k, self.v = Layout(problem.kv_heads, problem.dim), Layout(problem.kv_heads, problem.dim_v)
+
+
+def rows_of(*operands: tuple[Tensor, Layout]) -> tuple[list[Rows], Hashable]:
+    """The caller's tensors as Rows, and their part of a launch's variant."""
     rows: list[Rows] = []
-    variant: list[int] = []
-    for x in tensors:
+    variant: tuple[int, ...] = ()
+    for x, layout in operands:
         strides = x.stride()
-        if strides[-1] != 1 or strides[-3] > _MAX_ROW_STRIDE:
+        batch, row, head, column = strides if len(strides) == 4 else (0, *strides)
+        if column != 1 or row > _MAX_ROW_STRIDE:
             x = x.contiguous()
-            strides = x.stride()
-            if strides[-3] > _MAX_ROW_STRIDE and x.shape[-3] == 1:
-                strides = (*strides[:-3], 0, *strides[-2:])
-        batch, row, head, _ = strides if len(strides) == 4 else (0, *strides)
-        alignment = constant(math.gcd(batch, head, 8))
-        rows.append(new_tuple(Rows, (x, batch, head, constant(row), constant(x.shape[-1]), alignment)))
+            batch, row, head, _ = (0, *x.stride())[-4:]
+            row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
+        rows.append(new_tuple(Rows, (x, batch, head, constant(row), layout.width, ALIGNMENTS[(batch | head) & 7])))
         variant += x.data_ptr() & 15, row, batch & SPECIALISED_BITS, head & SPECIALISED_BITS, batch == 1, head == 1
-    return rows, tuple(variant)
+    return rows, variant
 
 
 def new_like(x: Tensor) -> Tensor:
@@ -61,11 +80,10 @@ def new_output(problem: Problem, q: Tensor) -> Tensor:
     return new_like(q) if problem.dim_v == problem.dim else q.new_empty(size=(*q.shape[:-1], problem.dim_v))
 
 
-def new_lse(problem: Problem, q: Tensor) -> tuple[Tensor, int]:
-    """An LSE, and the stride of its heads."""
+def new_lse(problem: Problem, q: Tensor) -> Tensor:
     if problem.call == "packed" or problem.packed_queries:
-        return q.new_empty(size=(problem.heads, problem.tokens_q), dtype=torch.float32), problem.tokens_q
-    return q.new_empty(size=(problem.batch, problem.heads, problem.seq_q), dtype=torch.float32), problem.seq_q
+        return q.new_empty(size=(problem.heads, problem.tokens_q), dtype=torch.float32)
+    return q.new_empty(size=(problem.batch, problem.heads, problem.seq_q), dtype=torch.float32)
 
 
 class Span(NamedTuple):

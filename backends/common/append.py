@@ -1,16 +1,18 @@
 """Writing new tokens into a cache, and applying RoPE to them and to the queries, in one launch."""
 
+from collections.abc import Hashable
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
-from .access import Rows, Span, head_pointer, new_like, rows_of, span_of
+from .access import Layouts, Rows, Span, head_pointer, new_like, rows_of, span_of
 from .direct_launch import traits
-from .launch import Launcher, ceil_div, launcher_for, padded
-from .paging import Cache, Pages, caches_of, count_keys, find_slots, pages_of, slot_pointers
+from .launch import ceil_div, launcher_for, padded
+from .paging import Cache, Pages, bind_cache, count_keys, find_slots, slot_pointers
 
 _HEADS = 8  # per program
 
@@ -56,10 +58,10 @@ def _load_rotated(
 
 @triton.jit(do_not_specialize=["batches", "seq_q", "seq_new", "capacity", "pages", "table_stride", "heads", "kv_heads"])
 def append_kernel(
-    Q: Rows, RotatedQ: Rows, NewK: Rows, NewV: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor,
-    Offsets: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor,
-    capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
-    D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, capacity: tl.tensor, pages: tl.tensor,
+    table_stride: tl.tensor, NewK: Rows, NewV: Rows, Q: Rows, RotatedQ: Rows, Cos: tl.tensor, Sin: tl.tensor,
+    batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor, HALF: tl.constexpr,
+    D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     if Offsets is None:
@@ -88,30 +90,38 @@ def append_kernel(
         tl.store(slot_pointers(V, page, slot, head, value_columns), v, mask=live & (value_columns < V.width))
 
 
-def append(problem: Problem, tensors: CacheTensors, launcher: Launcher | None = None) -> Tensor:
-    """Write the new tokens into the cache. Returns q, rotated if there are rotary tables."""
-    q, k_new, v_new, cos, sin = tensors.q, tensors.k_new, tensors.v_new, tensors.rotary_cos, tensors.rotary_sin
-    if k_new is None or v_new is None:
+class Appender:
+    """The host code of `append_kernel`, prepared for a problem."""
+
+    def __init__(self, problem: Problem, layouts: Layouts) -> None:
+        self._launcher, self._layouts = launcher_for(problem), layouts
+        self._constants = padded(problem.dim), padded(problem.dim_v), _HEADS, problem.rotary == "interleaved"
+
+    def append(self, problem: Problem, tensors: CacheTensors, cache: tuple[tuple[Any, ...], Hashable]) -> Tensor:
+        """Returns q, rotated if there are rotary tables. `cache` is what `bind_cache` gave."""
+        q, k_new, v_new, cos, sin = tensors.q, tensors.k_new, tensors.v_new, tensors.rotary_cos, tensors.rotary_sin
+        if k_new is None or v_new is None:
+            return q
+        layouts, seq_q, seq_new = self._layouts, problem.seq_q, k_new.shape[-3]
+        rows, variant = rows_of((k_new, layouts.k), (v_new, layouts.v))
+        rope: tuple[Any, ...] = (None,) * 4
+        heads, half = problem.kv_heads, 0
+        if cos is not None and sin is not None and cos.numel():
+            (q_rows,), q_layout = rows_of((q, layouts.q))
+            q, heads, half = new_like(q), problem.heads, cos.shape[1]
+            rotated = layouts.q.result(q, 0 if problem.packed_queries else seq_q)
+            rope = q_rows, rotated, cos.contiguous(), sin.contiguous()
+            variant = variant, q_layout, half, traits((rotated.batch_stride, *rope[2:]))
+        sizes = problem.batch, seq_q, seq_new, problem.heads, problem.kv_heads, half
+        tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(seq_q, seq_new)
+        arguments, grid = (*cache[0], *rows, *rope, *sizes, *self._constants), (tokens, ceil_div(heads, _HEADS), 1)
+        self._launcher.launch(append_kernel, grid, arguments, q.get_device(), (cache[1], variant))
         return q
-    if cos is None or sin is None or not cos.numel():
-        cos = sin = None
-        rotated, half, heads = q, 0, problem.kv_heads
-        (new_k, new_v), layouts = rows_of(k_new, v_new)
-        q_rows = rotated_rows = None
-    else:
-        cos, sin, half, heads = cos.contiguous(), sin.contiguous(), cos.shape[1], problem.heads
-        rotated = new_like(q)
-        (new_k, new_v, q_rows, rotated_rows), layouts = rows_of(k_new, v_new, q, rotated)
-    seq_new = k_new.shape[-3]
-    tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(problem.seq_q, seq_new)
-    (caches, cache_layouts), (pages, table_stride) = caches_of(tensors), pages_of(tensors)
-    vectors = tensors.cache_lengths, tensors.cu_seqlens_q, cos, sin
-    arguments = (
-        q_rows, rotated_rows, new_k, new_v, *caches, pages, *vectors, problem.batch, problem.seq_q, seq_new,
-        cache_capacity(tensors), tensors.k_cache.shape[0], table_stride, problem.heads, problem.kv_heads,
-        padded(problem.dim), padded(problem.dim_v), _HEADS, half, problem.rotary == "interleaved",
-    )  # fmt: skip
-    variant = layouts, cache_layouts, traits((*vectors, tensors.page_table)), half
-    grid = tokens, ceil_div(heads, _HEADS), 1
-    (launcher or launcher_for(problem)).launch(append_kernel, grid, arguments, q.get_device(), variant)
-    return rotated
+
+
+def append(problem: Problem, tensors: CacheTensors) -> Tensor:
+    """`Appender.append`, for a caller that has prepared nothing."""
+    if tensors.k_new is None:
+        return tensors.q
+    layouts = Layouts(problem)
+    return Appender(problem, layouts).append(problem, tensors, bind_cache(tensors, layouts))

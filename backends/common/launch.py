@@ -27,14 +27,19 @@ constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
 new_tuple = tuple.__new__
 
 
-class NullPointer:
-    """In place of a tensor that a launch will not touch. None would need another build of the kernel."""
+class Pointer:
+    """In place of a tensor, on a GPU: a part of an allocation, which is much cheaper than a view.
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    Address 0 serves for a tensor that a launch will not touch, where None would need another build of the kernel.
+    """
+
+    __slots__ = "_address", "dtype"
+
+    def __init__(self, dtype: torch.dtype, address: int = 0) -> None:
+        self.dtype, self._address = dtype, address
 
     def data_ptr(self) -> int:
-        return 0
+        return self._address
 
 
 class Launcher:

@@ -1,6 +1,5 @@
 """Addressing a dense or paged cache, and counting its keys."""
 
-import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -8,9 +7,11 @@ import triton
 import triton.language as tl
 
 from attnhub.call.faults import Fault
+from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors
 
-from .direct_launch import SPECIALISED_BITS
+from .access import ALIGNMENTS, Layouts
+from .direct_launch import SPECIALISED_BITS, traits
 from .launch import constant, new_tuple
 
 OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
@@ -33,23 +34,23 @@ class Pages(NamedTuple):
     size: Any
 
 
-def caches_of(tensors: CacheTensors) -> tuple[list[Cache], Hashable]:
-    """The key and the value cache, and their part of a launch's variant. That leaves out dtypes and widths."""
-    caches: list[Cache] = []
-    variant: list[int] = []
-    for x in tensors.k_cache, tensors.v_cache:
+def bind_cache(tensors: CacheTensors, layouts: Layouts) -> tuple[tuple[Any, ...], Hashable]:
+    """The arguments that every kernel over a cache starts with, and their part of a launch's variant.
+
+    They are K, V, P, Lengths, Offsets, capacity, pages and table_stride.
+    """
+    k, v, lengths, offsets = tensors.k_cache, tensors.v_cache, tensors.cache_lengths, tensors.cu_seqlens_q
+    caches, variant = [], traits((lengths, offsets, tensors.page_table))
+    for x, layout in (k, layouts.k), (v, layouts.v):
         page, slot, head, column = x.stride()
-        alignment = constant(math.gcd(page, slot, head, 8))
-        caches.append(new_tuple(Cache, (x, page, slot, head, column, constant(x.shape[-1]), alignment)))
+        alignment = ALIGNMENTS[(page | slot | head) & 7]
+        caches.append(new_tuple(Cache, (x, page, slot, head, column, layout.width, alignment)))
         variant += (
-            x.data_ptr() & 15,
-            page & SPECIALISED_BITS,
-            slot & SPECIALISED_BITS,
-            head & SPECIALISED_BITS,
-            column & SPECIALISED_BITS,
-        )
-        variant += page == 1, slot == 1, head == 1, column == 1
-    return caches, tuple(variant)
+            x.data_ptr() & 15, page & SPECIALISED_BITS, slot & SPECIALISED_BITS, head & SPECIALISED_BITS,
+            column & SPECIALISED_BITS, page == 1, slot == 1, head == 1, column == 1,
+        )  # fmt: skip
+    pages, table_stride = pages_of(tensors)
+    return (*caches, pages, lengths, offsets, cache_capacity(tensors), k.shape[0], table_stride), variant
 
 
 def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:

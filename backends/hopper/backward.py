@@ -8,7 +8,6 @@ dQ is summed in float32 by TMA reductions, in whatever order the tiles arrive. A
 two more warps do the reductions, and each waits until the tile of the preceding keys has added to the same piece.
 """
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -232,16 +231,13 @@ def backward(
     queries, _, width, _ = config.tile
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)
-    turns = None
-    if problem.deterministic:
-        turns = q.new_zeros(size=(problem.heads * workspace.blocks * 2,), dtype=torch.int32)
-    grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, of_keys=True)
+    grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, True, workspace.counter(0))
     dk, dv = new_key_gradients(k, v, config.splits)
     arguments = (
         describe(q, queries, width), describe(k, BACKWARD_ROWS, width), describe(v, BACKWARD_ROWS, width),
         describe(d_out, queries, width), workspace.describe_statistics(), describe(dk, 64, width),
-        describe(dv, 64, width), workspace.describe_sums(), turns, features, workspace.peaks, workspace.has_peaks,
-        workspace.blocks, config.splits, *schedule,
+        describe(dv, 64, width), workspace.describe_sums(), workspace.turns, features, workspace.peaks,
+        workspace.has_peaks, workspace.blocks, config.splits, *schedule,
     )  # fmt: skip
     prepared.launcher.launch(backward_kernel, grid, arguments, q.get_device(), variant)
     if config.splits > 1:

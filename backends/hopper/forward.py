@@ -14,7 +14,7 @@ from attnhub.plugin import Forward, Problem, Tensors
 
 from ..common.access import new_lse, new_output
 from ..common.features import Features
-from ..common.launch import NullPointer
+from ..common.launch import Pointer
 from ..common.scores import Head, head_of
 from ..common.softmax import lowest_score, softmax_end
 from ..common.visibility import key_bounds, live_keys
@@ -46,7 +46,7 @@ from .schedule import (
 from .scores import hide_keys, scores_of
 from .softmax import LARGEST_SUM, partial_sums, raise_reference, reference_at, scale_rows, weights_of
 
-_NO_LSE: tuple[Any, int] = NullPointer(torch.float32), 0  # a stride of 0 skips the store
+_NO_LSE = Pointer(torch.float32), 0  # a stride of 0 skips the store
 
 
 class Rings(NamedTuple):
@@ -254,12 +254,13 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     q, k, v = aligned(tensors.q), aligned(tensors.k), aligned(tensors.v)
     config, (features, feature_traits) = prepared.configs.forward(problem), prepared.features.bind(problem, tensors)
     consumers, keys, chunks, chunk_width, value_width, staging_width = tile = config.tile
-    out, (lse, lse_stride) = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else _NO_LSE
+    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
+    lse_arguments = _NO_LSE if lse is None else (lse, problem.tokens_q if prepared.is_packed else problem.seq_q)
     grid, schedule = make_schedule(prepared, problem, tensors, config, 64 * consumers)
     arguments = (
         describe(q, 64, chunk_width), describe(k, keys, chunk_width), describe(v, keys, value_width),
-        describe(out, 64, staging_width), lse, lse_stride, features, config.static_schedule, *schedule, consumers,
+        describe(out, 64, staging_width), *lse_arguments, features, config.static_schedule, *schedule, consumers,
         chunks,
     )  # fmt: skip
     prepared.launcher.launch(forward_kernel, grid, arguments, q.get_device(), (tile, feature_traits))
-    return Forward(out, lse if prepared.needs_lse else None)
+    return Forward(out, lse)

@@ -2,6 +2,7 @@
 
 from attnhub.plugin import Problem
 
+from ..common.access import Layouts
 from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import family_of
@@ -12,6 +13,7 @@ class Prepared:
     def __init__(self, problem: Problem, num_sms: int) -> None:
         self.configs = Configs(problem, num_sms)
         self.features = FeatureBinder(problem, family_of("sm_90"))
+        self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.num_sms, self.group, self.width = num_sms, problem.heads // problem.kv_heads, padded(problem.dim)
         self.is_packed, self.needs_lse = problem.call == "packed", problem.needs_lse

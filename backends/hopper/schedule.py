@@ -15,12 +15,12 @@ from triton.experimental.gluon import language as gl
 from attnhub.plugin import Problem, Tensors
 
 from ..common.config import KernelConfig
-from ..common.launch import NullPointer, ceil_div
+from ..common.launch import Pointer, ceil_div
 from .prepared import Prepared
 from .rings import Ring, publish, release, ring_of, wait_until_free, wait_until_full
 
 _MAP_BLOCK = 1024
-_NO_COUNTER = NullPointer(torch.int32)
+_NO_COUNTER = Pointer(torch.int32)
 
 
 class Schedule(NamedTuple):
@@ -57,13 +57,9 @@ def _count_blocks(
 
 @triton.jit(do_not_specialize=["Offsets", "batches", "max_seqlen"])
 def tile_map_kernel(
-    TileMap: tl.tensor,
-    Offsets: tl.tensor,
-    batches: tl.tensor,
-    max_seqlen: tl.tensor,
-    ROWS: tl.constexpr,
+    TileMap: tl.tensor, Offsets: tl.tensor, batches: tl.tensor, max_seqlen: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     batch = tl.program_id(0)
     first = tl.cast(0, tl.int32)
     for start in range(0, batch, BLOCK):
@@ -82,9 +78,13 @@ def tile_map_kernel(
 
 
 def make_schedule(
-    prepared: Prepared, problem: Problem, tensors: Tensors, config: KernelConfig[Any], rows: int, of_keys: bool = False
-) -> tuple[tuple[int, int, int], tuple[Any, ...]]:
-    """The grid and the fields of the Schedule, for tiles of `rows` queries or keys."""
+    prepared: Prepared, problem: Problem, tensors: Tensors, config: KernelConfig[Any], rows: int, of_keys: bool = False,
+    counter: Pointer | None = None,
+) -> tuple[tuple[int, int, int], tuple[Any, ...]]:  # fmt: skip
+    """The grid and the fields of the Schedule, for tiles of `rows` queries or keys.
+
+    `counter` is a zeroed int32 that the launch may use up. It saves zeroing one.
+    """
     q, batch, group = tensors.q, problem.batch, prepared.group
     if of_keys:
         offsets, seq, tokens = tensors.cu_seqlens_k, problem.seq_k, problem.tokens_k
@@ -95,7 +95,7 @@ def make_schedule(
     tile_map: Any
     if offsets is None:
         most_blocks = batch * blocks
-        tile_map = _NO_COUNTER if config.static_schedule else q.new_zeros(size=(1,), dtype=torch.int32)
+        tile_map = _NO_COUNTER if config.static_schedule else counter or q.new_zeros(size=(1,), dtype=torch.int32)
     else:
         most_blocks = tokens // rows + batch
         tile_map = offsets.new_empty(size=(2 + 3 * most_blocks,))

@@ -26,26 +26,25 @@ def backward(
     _, chunks, width, value_width = config.tile
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)
-    operands = describe(q, 64, width), describe(k, 64, width), describe(v, 64, value_width)
-    operands += (describe(d_out, 64, value_width),)  # type: ignore[assignment]
+    operands = (
+        describe(q, 64, width), describe(k, 64, width), describe(v, 64, value_width), describe(d_out, 64, value_width),
+    )  # fmt: skip
     shared = features, workspace.peaks, workspace.has_peaks, workspace.blocks
 
     dq = new_like(q)
-    grid, schedule = make_schedule(prepared, problem, tensors, prepared.configs.wide_queries, BACKWARD_ROWS)
+    dq_config = prepared.configs.wide_queries
+    grid, schedule = make_schedule(prepared, problem, tensors, dq_config, BACKWARD_ROWS, False, workspace.counter(0))
     arguments = *operands, describe(dq, 64, width), workspace.statistics, *shared, *schedule, chunks
     launch(wide_queries_kernel, grid, arguments, device, variant)
 
     dk, dv = new_key_gradients(k, v, config.splits)
-    descriptors = (
-        *operands,
-        workspace.describe_statistics(),
-        describe(dk, 64, width),
-        describe(dv, 64, value_width // 2),
-    )
+    results = describe(dk, 64, width), describe(dv, 64, value_width // 2)
+    descriptors = *operands, workspace.describe_statistics(), *results
     # At 192 and 128, dK and dV fit the registers together, with no room for a softcap's derivative or a copy.
     fit_together = value_width == 128 and problem.softcap is None and not COPIES_OPERANDS
     for wanted in (BOTH.value,) if fit_together else (DK.value, DV.value):
-        grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, of_keys=True)
+        counter = workspace.counter(wanted)
+        grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, True, counter)
         arguments = *descriptors, *shared, config.splits, *schedule, chunks, wanted
         launch(wide_keys_kernel, grid, arguments, device, (variant, wanted))
     if config.splits > 1:

@@ -18,7 +18,7 @@ from ..common.access import Rows, load_tile, lse_offset, new_like, rows_of, span
 from ..common.direct_launch import traits
 from ..common.features import Features
 from ..common.large_lse import has_large_rows, sink_weights, split_lse
-from ..common.launch import ceil_div, padded
+from ..common.launch import Pointer, ceil_div, new_tuple, padded
 from ..common.softmax import exponent_offset
 from .compat import Descriptor
 from .config import BackwardTile
@@ -28,15 +28,24 @@ _STATISTICS_LAYOUT = gl.NVMMASharedLayout(0, 32, rank=1)
 _SUMS_LAYOUT = gl.NVMMASharedLayout(128, 32)
 
 
+# The zeroed int32 words: the flag of the peaks, a tile counter for each launch, and a deterministic call's turns.
+_COUNTER_BYTES, _TURNS_AT = 16, 32
+
+
 class Workspace(NamedTuple):
-    statistics: Tensor  # every query's base-2 LSE, then every delta = sum(out * d_out) - d_lse
-    peaks: Tensor | None  # every query's, see common/large_lse.py. None if no row can have one
-    has_peaks: Tensor | None
-    dq_sums: Tensor | None  # in the register order of the kernel that adds to them. None if dQ has its own kernel
+    allocations: tuple[Tensor, Tensor]  # which the pointers lie in
+    statistics: Pointer  # every query's base-2 LSE, then every delta = sum(out * d_out) - d_lse
+    peaks: Pointer | None  # every query's, see common/large_lse.py. None if no row can have one
+    has_peaks: Pointer | None
+    dq_sums: Pointer | None  # in the register order of the kernel that adds to them. None if dQ has its own kernel
+    turns: Pointer | None  # see `_dq_writer`
     blocks: int  # of each head
     rows: int  # of all heads
     programs: int  # of the kernels here
     tile: BackwardTile
+
+    def counter(self, launch: int) -> Pointer:
+        return Pointer(torch.int32, self.allocations[1].data_ptr() + _COUNTER_BYTES * (1 + launch))
 
     def describe_statistics(self) -> Descriptor:
         return Descriptor(self.statistics, [2 * self.rows], [1], [self.tile.queries], _STATISTICS_LAYOUT)
@@ -117,13 +126,21 @@ def preprocess(
     if prepared.is_packed:
         blocks, lse_stride = problem.tokens_q // queries + problem.batch, problem.tokens_q
     rows = heads * blocks * queries
-    statistics = lse.new_empty(size=(2 * rows,))
-    sums = None if prepared.configs.is_wide else lse.new_empty(size=(rows * width,))
-    sink_parts = lse.new_zeros(size=(programs,)) if problem.sinks_grad else None
-    peaks = has_peaks = None
+    has_sums = not prepared.configs.is_wide
+    turn_count = 2 * heads * blocks if problem.deterministic and has_sums else 0
+    floats = lse.new_empty(size=(rows * (3 + has_sums * width),))
+    words = lse.new_zeros(size=(_TURNS_AT + turn_count,), dtype=torch.int32)
+    first_float, first_word = floats.data_ptr(), words.data_ptr()
+    sums = Pointer(torch.float32, first_float) if has_sums else None
+    first_float += 4 * rows * has_sums * width
+    statistics, peaks, has_peaks = Pointer(torch.float32, first_float), None, None
     if features.large_lse:
-        peaks, has_peaks = lse.new_empty(size=(rows,)), lse.new_zeros(size=(1,), dtype=torch.int32)
-    operands, layouts = rows_of(tensors.q, tensors.k, saved.out, d_out)
+        peaks, has_peaks = Pointer(torch.float32, first_float + 8 * rows), Pointer(torch.int32, first_word)
+    turns = Pointer(torch.int32, first_word + 4 * _TURNS_AT) if turn_count else None
+    sink_parts = lse.new_zeros(size=(programs,)) if problem.sinks_grad else None
+
+    own = prepared.layouts
+    operands, layouts = rows_of((tensors.q, own.q), (tensors.k, own.k), (saved.out, own.out), (d_out, own.out))
     offsets = tensors.cu_seqlens_q, tensors.cu_seqlens_k
     arguments = (
         *operands, features, lse, d_lse, sink_parts, statistics, peaks, has_peaks, sums, *offsets, lse_stride,
@@ -132,18 +149,19 @@ def preprocess(
     variant = layouts, feature_traits, traits((lse, d_lse, *offsets))
     prepared.launcher.launch(preprocess_kernel, (programs, 1, 1), arguments, lse.get_device(), variant, warps=8)
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, heads), 0)
-    return Workspace(statistics, peaks, has_peaks, sums, blocks, rows, programs, tile), d_sinks
+    fields = (floats, words), statistics, peaks, has_peaks, sums, turns, blocks, rows, programs, tile
+    return new_tuple(Workspace, fields), d_sinks
 
 
 def postprocess(prepared: Prepared, problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:
     """Returns dQ, from its sums."""
     dq, offsets, tile = new_like(tensors.q), tensors.cu_seqlens_q, workspace.tile
-    (dq_rows,), layouts = rows_of(dq)
+    dq_rows = prepared.layouts.q.result(dq, 0 if prepared.is_packed else problem.seq_q)
     arguments = (
         workspace.dq_sums, dq_rows, offsets, problem.scale, problem.seq_q, problem.heads, workspace.blocks,
         tile.queries, tile.value_width,
     )  # fmt: skip
-    grid, variant = (workspace.programs, 1, 1), (layouts, prepared.is_packed and traits((offsets,)))
+    grid, variant = (workspace.programs, 1, 1), traits((dq_rows.batch_stride, offsets))
     prepared.launcher.launch(postprocess_kernel, grid, arguments, dq.get_device(), variant, warps=8)
     return dq
 

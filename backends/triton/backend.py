@@ -3,10 +3,9 @@
 import torch
 import triton
 
-from attnhub.plugin import Backend, CacheTensors, Forward, Found, Problem
+from attnhub.plugin import Backend, Found, Problem
 from attnhub.registry.targets import target_of
 
-from ..common.append import append
 from ..common.preparing import PreparingBackend
 from ..common.tiles import family_of
 from ..common.toolchain import require_triton
@@ -42,6 +41,4 @@ class TritonRocm(TritonCuda):
 class _Passes(Prepared, Backend):
     forward = forward
     backward = backward
-
-    def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
-        return decode(self, problem, tensors, append(problem, tensors, self.launcher))
+    cache = decode

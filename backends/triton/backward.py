@@ -133,17 +133,21 @@ def backward(
     config, launch, device = prepared.configs.dense(problem), prepared.launcher.launch, q.get_device()
     tile, batch, heads = config.dq.tile, problem.batch, problem.heads
     dq, dk, dv = new_like(q), new_like(k), new_like(v)
-    (*operands, out_rows, dq_rows, dk_rows, dv_rows), layouts = rows_of(q, k, v, d_out, saved.out, dq, dk, dv)
+    own, seq_q, seq_k = prepared.layouts, problem.seq_q, problem.seq_k
+    (*operands, out_rows), layouts = rows_of((q, own.q), (k, own.k), (v, own.v), (d_out, own.out), (saved.out, own.out))
+    rows_q, rows_k = (0, 0) if prepared.is_packed else (seq_q, seq_k)
+    dq_rows, dk_rows, dv_rows = own.q.result(dq, rows_q), own.k.result(dk, rows_k), own.v.result(dv, rows_k)
     features, feature_traits = prepared.features.bind(problem, tensors)
     statistics = new_statistics(problem, features, tile.queries, lse)
-    offsets = tensors.cu_seqlens_q, tensors.cu_seqlens_k
-    shared = *operands, statistics, *offsets, features, problem.seq_q, problem.seq_k, heads, prepared.group
-    variant = layouts, feature_traits, tile, traits((*offsets, lse, d_lse, statistics.stride))
+    offsets_q, offsets_k = tensors.cu_seqlens_q, tensors.cu_seqlens_k
+    shared = *operands, statistics, offsets_q, offsets_k, features, seq_q, seq_k, heads, prepared.group
+    strides = statistics.stride, dq_rows.batch_stride, dk_rows.batch_stride, dv_rows.batch_stride
+    variant = layouts, feature_traits, tile, traits((offsets_q, offsets_k, lse, d_lse, *strides))
     widths = prepared.width, prepared.value_width
 
-    blocks = ceil_div(problem.seq_q, tile.queries)
+    blocks = ceil_div(seq_q, tile.queries)
     sink_parts = lse.new_zeros(size=(batch, heads, blocks)) if problem.sinks_grad else None
-    lse_stride = problem.tokens_q if prepared.is_packed else problem.seq_q
+    lse_stride = rows_q or problem.tokens_q
     arguments = *shared, out_rows, dq_rows, lse, d_lse, sink_parts, lse_stride, *widths, tile.queries, tile.keys
     launch(dq_kernel, (blocks * batch * heads, 1, 1), arguments, device, variant, tile)
 
@@ -151,7 +155,7 @@ def backward(
     if config.dv:
         launches = (config.dkv.tile, dk_rows, None), (config.dv.tile, None, dv_rows)
     for tile, dk_part, dv_part in launches:
-        grid = ceil_div(problem.seq_k, tile.keys) * batch * problem.kv_heads, 1, 1
+        grid = ceil_div(seq_k, tile.keys) * batch * problem.kv_heads, 1, 1
         arguments = *shared, dk_part, dv_part, *widths, tile.queries, tile.keys
         launch(dkv_kernel, grid, arguments, device, (variant, dk_part is None, dv_part is None), tile)
 

@@ -22,6 +22,7 @@ class DenseConfigs(NamedTuple):
     bias: KernelConfig[Tile]
     dv: KernelConfig[Tile] | None  # if dV has a launch of its own
     columns: int  # of the output, in one program
+    parts: int  # programs that share a row of the output
 
 
 class Configs:
@@ -43,9 +44,10 @@ class Configs:
 
 
 def _dense_configs(problem: Problem, row: Tiles) -> DenseConfigs:
+    columns = min(row.columns, padded(problem.dim_v))
     return DenseConfigs(
         KernelConfig(row.forward), KernelConfig(row.dq), KernelConfig(row.dkv), KernelConfig(row.bias),
-        KernelConfig(row.dv) if row.dv else None, min(row.columns, padded(problem.dim_v)),
+        KernelConfig(row.dv) if row.dv else None, columns, ceil_div(problem.dim_v, columns),
     )  # fmt: skip
 
 

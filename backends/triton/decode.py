@@ -9,24 +9,22 @@ import triton
 import triton.language as tl
 
 from attnhub.call.faults import REPORTED_LENGTH, fault_flags
-from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors, Forward, Problem
 
 from ..common.access import Rows, Span, head_pointer, lse_offset, new_lse, new_output, rows_of, span_of
-from ..common.direct_launch import traits
+from ..common.direct_launch import SPECIALISED_BITS
 from ..common.features import Features
-from ..common.launch import ceil_div
+from ..common.launch import ceil_div, new_tuple
 from ..common.paging import (
     OVERFLOW,
     PAGE_NUMBER,
     Cache,
     Pages,
-    caches_of,
+    bind_cache,
     count_keys,
     find_slots,
     has_bad_page,
     new_tokens,
-    pages_of,
     report,
     slot_pointers,
 )
@@ -70,12 +68,13 @@ def _longest_first(Lengths: tl.tensor, rank: tl.tensor, batches: tl.tensor) -> t
     ]
 )  # fmt: skip
 def decode_kernel(
-    Q: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, F: Features, Out: Rows,
-    Lse: tl.tensor, PartOut: tl.tensor, PartLse: tl.tensor, Faults: tl.tensor, max_seqlen_q: tl.tensor, new: tl.tensor,
-    capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor,
-    batches: tl.tensor, lse_stride: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr,
-    BK: tl.constexpr, SORT: tl.constexpr,
+    K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, capacity: tl.tensor, pages: tl.tensor,
+    table_stride: tl.tensor, Q: Rows, F: Features, Out: Rows, Lse: tl.tensor, Parts: tl.tensor, Faults: tl.tensor,
+    max_seqlen_q: tl.tensor, new: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, batches: tl.tensor,
+    lse_stride: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+    SORT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With split-KV, `Parts` receives the output of each row and split, and after them all their LSEs."""
     blocks = tl.cdiv(max_seqlen_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, rest = rest % splits, rest // splits
@@ -126,26 +125,29 @@ def decode_kernel(
     out *= factor[:, None]
     columns = column + tl.arange(0, DV)[None, :]
     inside, at = exists[:, None] & (columns < Out.width), lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride)
-    if PartOut is None:
+    if Parts is None:
         tl.store(head_pointer(Out, own_rows, h)[:, None] + columns, out.to(q.dtype), mask=inside)
-        tl.store(Lse + at + token, lse, mask=exists & (column == 0))
+        if Lse is not None:
+            tl.store(Lse + at + token, lse, mask=exists & (column == 0))
     else:
         part = (at + token) * splits + split
-        tl.store(PartOut + part[:, None] * Out.width + columns, out, mask=inside)
-        tl.store(PartLse + part, lse, mask=exists & (column == 0))
+        all_rows = tl.cast(lse_stride, tl.int64) * kv_heads * GROUP * (batches if Offsets is None else 1)
+        tl.store(Parts + part[:, None] * Out.width + columns, out, mask=inside)
+        tl.store(Parts + all_rows * splits * Out.width + part, lse, mask=exists & (column == 0))
 
 
 @triton.jit(do_not_specialize=["heads", "splits", "lse_stride"])
 def merge_kernel(
-    PartOut: tl.tensor, PartLse: tl.tensor, Out: Rows, Lse: tl.tensor, heads: tl.tensor, splits: tl.tensor,
-    lse_stride: tl.tensor, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+    Parts: tl.tensor, Out: Rows, Lse: tl.tensor, heads: tl.tensor, splits: tl.tensor, lse_stride: tl.tensor,
+    SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program merges some columns of one row. Rows are numbered as in the LSE."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     parts, exists = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    PartLse = Parts + tl.num_programs(0).to(tl.int64) * splits * Out.width
     lses = tl.load(PartLse + parts, mask=exists, other=float("-inf"))
     inside = exists[:, None] & (columns < Out.width)[None, :]
-    outs = tl.load(PartOut + parts[:, None] * Out.width + columns[None, :], mask=inside, other=0.0)
+    outs = tl.load(Parts + parts[:, None] * Out.width + columns[None, :], mask=inside, other=0.0)
     row_max = tl.maximum(tl.max(lses, 0), LOWEST)
     weights = tl.exp(lses - row_max)
     row_sum = tl.sum(weights, 0)
@@ -153,32 +155,35 @@ def merge_kernel(
     token = Span(row // lse_stride // heads, row % lse_stride, 1)
     pointers = head_pointer(Out, token, row // lse_stride % heads) + columns
     tl.store(pointers, out.to(Out.pointer.dtype.element_ty), mask=columns < Out.width)
-    tl.store(Lse + row, row_max + tl.log(row_sum), mask=tl.program_id(1) == 0)
+    if Lse is not None:
+        tl.store(Lse + row, row_max + tl.log(row_sum), mask=tl.program_id(1) == 0)
 
 
-def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors, q: torch.Tensor) -> Forward:
+def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forward:
+    """Appends the new tokens, if any, and attends to the cache."""
+    cache_arguments, cache_variant = cache = bind_cache(tensors, prepared.layouts)
+    q = prepared.appender.append(problem, tensors, cache) if prepared.appender else tensors.q
     (tile, splits, longest_first, _), columns = prepared.configs.decode(problem)
-    launch, device, batch, dim_v = prepared.launcher.launch, q.get_device(), problem.batch, problem.dim_v
-    out, (lse, lse_stride) = new_output(problem, q), new_lse(problem, q)
-    rows, part_out, part_lse = problem.tokens_q * problem.heads, None, None
-    if splits > 1:
-        part_out, part_lse = lse.new_empty(size=(rows * splits * dim_v,)), lse.new_empty(size=(rows * splits,))
-    (q_rows, out_rows), layouts = rows_of(q, out)
-    (caches, cache_layouts), (pages, table_stride) = caches_of(tensors), pages_of(tensors)
+    launch, device = prepared.launcher.launch, q.get_device()
+    batch, seq_q, dim_v = problem.batch, problem.seq_q, problem.dim_v
+    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
+    rows, sort = problem.tokens_q * problem.heads, longest_first > 0
+    parts = q.new_empty(size=(rows * splits * (dim_v + 1),), dtype=torch.float32) if splits > 1 else None
+    (q_rows,), q_layout = rows_of((q, prepared.layouts.q))
+    out_rows = prepared.layouts.out.result(out, 0 if prepared.is_packed else seq_q)
+    out_layout = out_rows.batch_stride & SPECIALISED_BITS, out_rows.batch_stride == 1
     features, feature_traits = prepared.features.bind_cache(tensors)
-    lengths, offsets, sort = tensors.cache_lengths, tensors.cu_seqlens_q, longest_first > 0
+    lse_stride = problem.tokens_q if prepared.is_packed else seq_q
     arguments = (
-        q_rows, *caches, pages, lengths, offsets, features, out_rows, lse, part_out, part_lse, fault_flags(q.is_cuda),
-        problem.seq_q, new_tokens(tensors), cache_capacity(tensors), tensors.k_cache.shape[0], table_stride,
+        *cache_arguments, q_rows, features, out_rows, lse, parts, fault_flags(q.is_cuda), seq_q, new_tokens(tensors),
         problem.kv_heads, splits, batch, lse_stride, prepared.group, prepared.width, columns, tile.queries, tile.keys,
         sort,
     )  # fmt: skip
-    programs = batch * ceil_div(problem.seq_q * prepared.group, tile.queries) * splits * problem.kv_heads
-    vectors = traits((lengths, offsets, tensors.page_table))
-    variant = layouts, cache_layouts, feature_traits, vectors, splits > 1, columns, sort
+    programs = batch * ceil_div(seq_q * prepared.group, tile.queries) * splits * problem.kv_heads
+    variant = cache_variant, q_layout, out_layout, feature_traits, splits > 1, columns, sort
     launch(decode_kernel, (programs, ceil_div(dim_v, columns), 1), arguments, device, variant, tile)
     if splits > 1:
         most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (MAX_SPLITS, 32)
-        merged = part_out, part_lse, out_rows, lse, problem.heads, splits, lse_stride, most, width
-        launch(merge_kernel, (rows, ceil_div(dim_v, width), 1), merged, device, (layouts, most), warps=1)
-    return Forward(out, lse if prepared.needs_lse else None)
+        merged = parts, out_rows, lse, problem.heads, splits, lse_stride, most, width
+        launch(merge_kernel, (rows, ceil_div(dim_v, width), 1), merged, device, (out_layout, most), warps=1)
+    return new_tuple(Forward, (out, lse, ()))

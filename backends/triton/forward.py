@@ -6,9 +6,9 @@ import triton.language as tl
 from attnhub.plugin import Forward, Problem, Tensors
 
 from ..common.access import Rows, load_tile, locate, lse_offset, new_lse, new_output, rows_of, span_of, store_tile
-from ..common.direct_launch import traits
+from ..common.direct_launch import SPECIALISED_BITS, traits
 from ..common.features import Features
-from ..common.launch import ceil_div
+from ..common.launch import ceil_div, new_tuple
 from ..common.scores import apply_dropout, head_of, modify_scores
 from ..common.softmax import lowest_score, softmax_end, softmax_step
 from ..common.visibility import hide_keys, live_span, load_keys, visible_keys
@@ -50,23 +50,28 @@ def forward_kernel(
     if F.seed is not None:
         factor *= F.keep_scale
     store_tile(Out, queries, h, q0, out * factor[:, None], column)
-    Lse += lse_offset(OffsetsQ, queries, h, heads, lse_stride)
-    tl.store(Lse + q0 + rows, lse, mask=(rows < queries.length - q0) & (column == 0))
+    if Lse is not None:
+        Lse += lse_offset(OffsetsQ, queries, h, heads, lse_stride)
+        tl.store(Lse + q0 + rows, lse, mask=(rows < queries.length - q0) & (column == 0))
 
 
 def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
-    q, offsets = tensors.q, (tensors.cu_seqlens_q, tensors.cu_seqlens_k)
-    config = prepared.configs.dense(problem)
-    tile, columns, heads = config.forward.tile, config.columns, problem.heads
-    out, (lse, lse_stride) = new_output(problem, q), new_lse(problem, q)
-    rows, layouts = rows_of(q, tensors.k, tensors.v, out)
+    q, offsets_q, offsets_k, layouts = tensors.q, tensors.cu_seqlens_q, tensors.cu_seqlens_k, prepared.layouts
+    config, seq_q, heads = prepared.configs.dense(problem), problem.seq_q, problem.heads
+    tile, columns, parts = config.forward.tile, config.columns, config.parts
+    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
+    rows, variant = rows_of((q, layouts.q), (tensors.k, layouts.k), (tensors.v, layouts.v))
     features, feature_traits = prepared.features.bind(problem, tensors)
-    parts = ceil_div(problem.dim_v, columns)
+    if prepared.is_packed:
+        out_rows, lse_stride, others = layouts.out.result(out, 0), problem.tokens_q, traits((offsets_q, offsets_k))
+    else:
+        out_rows, lse_stride = layouts.out.result(out, seq_q), seq_q
+        others = out_rows.batch_stride & SPECIALISED_BITS, out_rows.batch_stride == 1
     arguments = (
-        *rows, lse, *offsets, features, problem.seq_q, problem.seq_k, heads, prepared.group, lse_stride, prepared.width,
-        columns, tile.queries, tile.keys, parts > 1,
+        *rows, out_rows, lse, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group, lse_stride,
+        prepared.width, columns, tile.queries, tile.keys, parts > 1,
     )  # fmt: skip
-    grid = ceil_div(problem.seq_q, tile.queries) * problem.batch * heads, parts, 1
-    variant = layouts, feature_traits, columns, prepared.is_packed and traits(offsets)
+    grid = ceil_div(seq_q, tile.queries) * problem.batch * heads, parts, 1
+    variant = variant, feature_traits, others, columns
     prepared.launcher.launch(forward_kernel, grid, arguments, q.get_device(), variant, tile)
-    return Forward(out, lse if prepared.needs_lse else None)
+    return new_tuple(Forward, (out, lse, ()))

@@ -2,6 +2,8 @@
 
 from attnhub.plugin import Problem
 
+from ..common.access import Layouts
+from ..common.append import Appender
 from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import Family
@@ -12,7 +14,9 @@ class Prepared:
     def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
         self.configs = Configs(problem, family, num_sms)
         self.features = FeatureBinder(problem, family)
+        self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)
         self.group = problem.heads // problem.kv_heads
-        self.is_packed, self.needs_lse = problem.call == "packed", problem.needs_lse
+        self.is_packed, self.needs_lse = problem.call == "packed" or problem.packed_queries, problem.needs_lse
+        self.appender = Appender(problem, self.layouts) if problem.appends else None

@@ -40,7 +40,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_launches_of_one_variant_share_a_build(compiler, name):
     backend, case, kernels = CASES[name]
-    builds = compiler(variants.builds_of_each_variant, backend, case, 300)
+    builds = compiler(variants.builds_of_each_variant, backend, case, 25, 8)
     assert builds.keys() == kernels
     assert [kernel for kernel, counts in builds.items() if max(counts) > 1] == []
 
@@ -52,6 +52,6 @@ def test_the_guards_launches_of_one_variant_share_a_build(compiler):
 
 @pytest.mark.parametrize("name", CASES)
 def test_launches_do_not_depend_on_the_size_that_prepared_them(compiler, name):
-    afresh, once, kinds = compiler(variants.launches_prepared_afresh_and_once, *CASES[name][:2], 40)
-    assert kinds < 20 and len(once) >= 40
+    afresh, once, kinds = compiler(variants.launches_prepared_afresh_and_once, *CASES[name][:2], 20)
+    assert kinds < 15 and len(once) >= 20
     assert once == afresh

@@ -58,7 +58,7 @@ def plain(value):
         return plain([value.base, value.shape, value.strides, value.block_shape])
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, launch.NullPointer):
+    if isinstance(value, launch.Pointer):
         return value.dtype
     return [plain(part) for part in value] if isinstance(value, list | tuple) else value
 
@@ -100,7 +100,7 @@ def builds_by_variant():
     values = [
         None, True, False, 0.0, 1.0, 0.3, 1e300, 0, 1, 2, 3, 4, 8, 16, 24, 32, 128, 256, -1, -16, 2**31 - 16, 2**31 - 1,
         2**31, 2**31 + 1, 2**32 - 1, 2**32, -(2**31), -(2**31) - 1, 2**63, *(memory[at:] for at in (0, 1, 4, 8, 64)),
-        memory.float(), memory.view(torch.uint8), launch.NullPointer(torch.float16), tl.constexpr(4), tl.constexpr(8),
+        memory.float(), memory.view(torch.uint8), launch.Pointer(torch.float16), tl.constexpr(4), tl.constexpr(8),
     ]  # fmt: skip
     found = {}
     with launching():

@@ -12,7 +12,7 @@ import triton
 
 from attnhub.backends.common.launch import Launcher
 from attnhub.plugin import Backend
-from tests.support.compile_ahead import StubDriver, launch_case, make_backend
+from tests.support.compile_ahead import StubDriver, _inputs, launch_call, make_backend
 from tests.support.stub_launches import plain
 
 _STRIDED = {"q", "k", "v", "bias", "mask", "k_cache", "v_cache", "k_new", "v_new"}
@@ -89,15 +89,18 @@ def _resized(case, draw):
     )  # fmt: skip
 
 
-def _run(backend, case, seed):
-    draw = random.Random(seed)
-    precision = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = draw.choice(["ieee", "tf32"])
+def _run(prepare, case, seed, layouts):
+    """One size, in several layouts and with either setting of TF32."""
+    draw, backend, matmul = random.Random(seed), _Relaying(prepare, seed), torch.backends.cuda.matmul
+    with mock.patch.object(torch, "randn", lambda shape, **_: torch.empty(shape, device="meta")):
+        inputs = _inputs(_resized(case, draw))
+    precision = matmul.fp32_precision
     try:
-        with mock.patch.object(torch, "randn", lambda shape, **_: torch.empty(shape, device="meta")):
-            launch_case(_Relaying(backend, seed), _resized(case, draw), case.grad)
+        for _ in range(layouts):
+            matmul.fp32_precision = draw.choice(["ieee", "tf32"])
+            launch_call(backend, inputs.q, inputs.k, inputs.v, inputs.keywords, case.grad)
     finally:
-        torch.backends.cuda.matmul.fp32_precision = precision
+        matmul.fp32_precision = precision
 
 
 def _builds_by_key(noted):
@@ -110,11 +113,11 @@ def _builds_by_key(noted):
     return dict(counts)
 
 
-def builds_of_each_variant(name, case, calls):
+def builds_of_each_variant(name, case, sizes, layouts):
     backend = make_backend(name, "sm_90")
     with _noting() as noted:
-        for seed in range(calls):
-            _run(backend.prepare, case, seed)
+        for seed in range(sizes):
+            _run(backend.prepare, case, seed, layouts)
     return _builds_by_key(noted)
 
 
@@ -152,6 +155,6 @@ def launches_prepared_afresh_and_once(name, case, calls):
     for prepare in backend.prepare, prepare_once:
         with _noting() as noted:
             for seed in range(calls):
-                _run(prepare, case, seed)
+                _run(prepare, case, seed, 1)
         found.append([repr(launch) for _, _, launch in noted])
     return *found, len(first)
