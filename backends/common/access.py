@@ -11,7 +11,6 @@ from torch import Tensor
 
 from attnhub.plugin import Problem
 
-from .direct_launch import SPECIALISED_BITS
 from .launch import constant, new_tuple
 
 # Heads whose blocks are interleaved. A few balance the load; all of them would overflow the L2 cache.
@@ -42,9 +41,11 @@ class Layout:
         self.width, self._row = constant(width), heads * width
         self._contiguous = width, constant(self._row), self.width, constant(math.gcd(width, 8))
 
-    def result(self, x: Tensor, seq: int) -> Rows:
-        """A tensor of our own making, with `seq` rows a sequence, or 0 if packed. Only its batch stride can vary."""
-        return new_tuple(Rows, (x, seq * self._row) + self._contiguous)  # noqa: RUF005, since unpacking is slower
+    def result(self, x: Tensor, seq: int) -> tuple[Rows, Hashable]:
+        """A new tensor as Rows, and its part of a launch's variant. `seq` is 0 if it is packed."""
+        batch = seq * self._row
+        rows = new_tuple(Rows, (x, batch) + self._contiguous)  # noqa: RUF005, since unpacking is slower
+        return rows, (batch & 15, batch.bit_length())
 
 
 class Layouts:
@@ -67,7 +68,7 @@ def rows_of(*operands: tuple[Tensor, Layout]) -> tuple[list[Rows], Hashable]:
             batch, row, head, _ = (0, *x.stride())[-4:]
             row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
         rows.append(new_tuple(Rows, (x, batch, head, constant(row), layout.width, ALIGNMENTS[(batch | head) & 7])))
-        variant += x.data_ptr() & 15, row, batch & SPECIALISED_BITS, head & SPECIALISED_BITS, batch == 1, head == 1
+        variant += x.data_ptr() & 15, row, batch & 15, batch.bit_length(), head & 15, head.bit_length()
     return rows, variant
 
 

@@ -109,9 +109,9 @@ class Appender:
         if cos is not None and sin is not None and cos.numel():
             (q_rows,), q_layout = rows_of((q, layouts.q))
             q, heads, half = new_like(q), problem.heads, cos.shape[1]
-            rotated = layouts.q.result(q, 0 if problem.packed_queries else seq_q)
+            rotated, rotated_layout = layouts.q.result(q, 0 if problem.packed_queries else seq_q)
             rope = q_rows, rotated, cos.contiguous(), sin.contiguous()
-            variant = variant, q_layout, half, traits((rotated.batch_stride, *rope[2:]))
+            variant = variant, q_layout, rotated_layout, half, traits(rope[2:])
         sizes = problem.batch, seq_q, seq_new, problem.heads, problem.kv_heads, half
         tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(seq_q, seq_new)
         arguments, grid = (*cache[0], *rows, *rope, *sizes, *self._constants), (tokens, ceil_div(heads, _HEADS), 1)

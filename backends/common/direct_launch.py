@@ -1,6 +1,9 @@
 """Launching a built kernel without Triton's Python, which takes longer than a short kernel.
 
 This relies on what Triton specialises on, and on how it calls its launcher. tests/backends/test_launch.py checks both.
+
+Triton specialises a pointer on its dtype and its alignment to 16, and an integer on its width, its divisibility by 16
+and on whether it is 1. For a stride, which is never negative, `stride & 15` and `stride.bit_length()` tell all three.
 """
 
 import functools
@@ -15,9 +18,6 @@ from packaging.version import Version
 
 # For AMD, Triton also specialises on the size of each storage.
 DIRECT_LAUNCH_SUPPORTED = Version(triton.__version__).release < (3, 10) and not torch.version.hip
-
-# Triton specialises an integer on these bits, which tell its type and divisibility, and on whether it is 1.
-SPECIALISED_BITS = -(2**31) | 15
 
 _RUNTIME = triton.knobs.runtime
 

@@ -11,7 +11,6 @@ from attnhub.call.problem import cache_capacity
 from attnhub.plugin import CacheTensors
 
 from .access import ALIGNMENTS, Layouts
-from .direct_launch import SPECIALISED_BITS, traits
 from .launch import constant, new_tuple
 
 OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
@@ -40,16 +39,18 @@ def bind_cache(tensors: CacheTensors, layouts: Layouts) -> tuple[tuple[Any, ...]
     They are K, V, P, Lengths, Offsets, capacity, pages and table_stride.
     """
     k, v, lengths, offsets = tensors.k_cache, tensors.v_cache, tensors.cache_lengths, tensors.cu_seqlens_q
-    caches, variant = [], traits((lengths, offsets, tensors.page_table))
+    (pages, table_stride), caches = pages_of(tensors), []
+    variant: tuple[Any, ...] = (lengths.data_ptr() & 15, offsets is None or offsets.data_ptr() & 15)
+    if pages:
+        variant += (pages.table.data_ptr() & 15,)
     for x, layout in (k, layouts.k), (v, layouts.v):
         page, slot, head, column = x.stride()
         alignment = ALIGNMENTS[(page | slot | head) & 7]
         caches.append(new_tuple(Cache, (x, page, slot, head, column, layout.width, alignment)))
         variant += (
-            x.data_ptr() & 15, page & SPECIALISED_BITS, slot & SPECIALISED_BITS, head & SPECIALISED_BITS,
-            column & SPECIALISED_BITS, page == 1, slot == 1, head == 1, column == 1,
+            x.data_ptr() & 15, page & 15, slot & 15, head & 15, column & 15,
+            page.bit_length(), slot.bit_length(), head.bit_length(), column.bit_length(),
         )  # fmt: skip
-    pages, table_stride = pages_of(tensors)
     return (*caches, pages, lengths, offsets, cache_capacity(tensors), k.shape[0], table_stride), variant
 
 

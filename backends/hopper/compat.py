@@ -46,7 +46,7 @@ def view_as_block(buffer: Any, desc: Any, _semantic: Any = None) -> Any:
 
 
 class Descriptor(TensorDescriptor):
-    """Skips the base class's checks, which take longer than a short kernel. The layout gate has made them."""
+    """Skips the base class's checks, which take longer than a short kernel. `aligned` has made them."""
 
     def __init__(self, base: Any, shape: Any, strides: Any, block_shape: list[int], layout: Any) -> None:
         self.base, self.shape, self.strides = base, shape, strides

@@ -146,7 +146,7 @@ def preprocess(
         *operands, features, lse, d_lse, sink_parts, statistics, peaks, has_peaks, sums, *offsets, lse_stride,
         problem.seq_q, problem.seq_k, heads, prepared.group, blocks, queries, width, prepared.width,
     )  # fmt: skip
-    variant = layouts, feature_traits, traits((lse, d_lse, *offsets))
+    variant = layouts, feature_traits, traits((lse, d_lse, *offsets) if prepared.is_packed else (lse, d_lse))
     prepared.launcher.launch(preprocess_kernel, (programs, 1, 1), arguments, lse.get_device(), variant, warps=8)
     d_sinks = None if sink_parts is None else torch.sum(sink_parts.view(-1, heads), 0)
     fields = (floats, words), statistics, peaks, has_peaks, sums, turns, blocks, rows, programs, tile
@@ -156,12 +156,12 @@ def preprocess(
 def postprocess(prepared: Prepared, problem: Problem, tensors: Tensors, workspace: Workspace) -> Tensor:
     """Returns dQ, from its sums."""
     dq, offsets, tile = new_like(tensors.q), tensors.cu_seqlens_q, workspace.tile
-    dq_rows = prepared.layouts.q.result(dq, 0 if prepared.is_packed else problem.seq_q)
+    dq_rows, layout = prepared.layouts.q.result(dq, 0 if prepared.is_packed else problem.seq_q)
     arguments = (
         workspace.dq_sums, dq_rows, offsets, problem.scale, problem.seq_q, problem.heads, workspace.blocks,
         tile.queries, tile.value_width,
     )  # fmt: skip
-    grid, variant = (workspace.programs, 1, 1), traits((dq_rows.batch_stride, offsets))
+    grid, variant = (workspace.programs, 1, 1), (layout, prepared.is_packed and traits((offsets,)))
     prepared.launcher.launch(postprocess_kernel, grid, arguments, dq.get_device(), variant, warps=8)
     return dq
 

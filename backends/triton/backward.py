@@ -136,13 +136,14 @@ def backward(
     own, seq_q, seq_k = prepared.layouts, problem.seq_q, problem.seq_k
     (*operands, out_rows), layouts = rows_of((q, own.q), (k, own.k), (v, own.v), (d_out, own.out), (saved.out, own.out))
     rows_q, rows_k = (0, 0) if prepared.is_packed else (seq_q, seq_k)
-    dq_rows, dk_rows, dv_rows = own.q.result(dq, rows_q), own.k.result(dk, rows_k), own.v.result(dv, rows_k)
+    dq_rows, dq_layout = own.q.result(dq, rows_q)
+    (dk_rows, dk_layout), (dv_rows, dv_layout) = own.k.result(dk, rows_k), own.v.result(dv, rows_k)
     features, feature_traits = prepared.features.bind(problem, tensors)
     statistics = new_statistics(problem, features, tile.queries, lse)
     offsets_q, offsets_k = tensors.cu_seqlens_q, tensors.cu_seqlens_k
     shared = *operands, statistics, offsets_q, offsets_k, features, seq_q, seq_k, heads, prepared.group
-    strides = statistics.stride, dq_rows.batch_stride, dk_rows.batch_stride, dv_rows.batch_stride
-    variant = layouts, feature_traits, tile, traits((offsets_q, offsets_k, lse, d_lse, *strides))
+    others = traits((lse, d_lse, offsets_q, offsets_k) if prepared.is_packed else (lse, d_lse))
+    variant = layouts, dq_layout, dk_layout, dv_layout, feature_traits, others, tile, statistics.stride >> 31
     widths = prepared.width, prepared.value_width
 
     blocks = ceil_div(seq_q, tile.queries)

@@ -12,7 +12,6 @@ from attnhub.call.faults import REPORTED_LENGTH, fault_flags
 from attnhub.plugin import CacheTensors, Forward, Problem
 
 from ..common.access import Rows, Span, head_pointer, lse_offset, new_lse, new_output, rows_of, span_of
-from ..common.direct_launch import SPECIALISED_BITS
 from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
 from ..common.paging import (
@@ -170,8 +169,7 @@ def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forwa
     rows, sort = problem.tokens_q * problem.heads, longest_first > 0
     parts = q.new_empty(size=(rows * splits * (dim_v + 1),), dtype=torch.float32) if splits > 1 else None
     (q_rows,), q_layout = rows_of((q, prepared.layouts.q))
-    out_rows = prepared.layouts.out.result(out, 0 if prepared.is_packed else seq_q)
-    out_layout = out_rows.batch_stride & SPECIALISED_BITS, out_rows.batch_stride == 1
+    out_rows, out_layout = prepared.layouts.out.result(out, 0 if prepared.is_packed else seq_q)
     features, feature_traits = prepared.features.bind_cache(tensors)
     lse_stride = problem.tokens_q if prepared.is_packed else seq_q
     arguments = (

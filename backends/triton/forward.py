@@ -6,7 +6,7 @@ import triton.language as tl
 from attnhub.plugin import Forward, Problem, Tensors
 
 from ..common.access import Rows, load_tile, locate, lse_offset, new_lse, new_output, rows_of, span_of, store_tile
-from ..common.direct_launch import SPECIALISED_BITS, traits
+from ..common.direct_launch import traits
 from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
 from ..common.scores import apply_dropout, head_of, modify_scores
@@ -62,16 +62,13 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
     rows, variant = rows_of((q, layouts.q), (tensors.k, layouts.k), (tensors.v, layouts.v))
     features, feature_traits = prepared.features.bind(problem, tensors)
-    if prepared.is_packed:
-        out_rows, lse_stride, others = layouts.out.result(out, 0), problem.tokens_q, traits((offsets_q, offsets_k))
-    else:
-        out_rows, lse_stride = layouts.out.result(out, seq_q), seq_q
-        others = out_rows.batch_stride & SPECIALISED_BITS, out_rows.batch_stride == 1
+    out_rows, out_layout = layouts.out.result(out, 0 if prepared.is_packed else seq_q)
+    lse_stride, offsets = (problem.tokens_q, traits((offsets_q, offsets_k))) if prepared.is_packed else (seq_q, None)
     arguments = (
         *rows, out_rows, lse, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group, lse_stride,
         prepared.width, columns, tile.queries, tile.keys, parts > 1,
     )  # fmt: skip
     grid = ceil_div(seq_q, tile.queries) * problem.batch * heads, parts, 1
-    variant = variant, feature_traits, others, columns
+    variant = variant, out_layout, feature_traits, offsets, columns
     prepared.launcher.launch(forward_kernel, grid, arguments, q.get_device(), variant, tile)
     return new_tuple(Forward, (out, lse, ()))
