@@ -1,6 +1,6 @@
 """Which keys a block of queries sees, and the reverse: the blocks to visit, and the few of them that need a mask.
 
-`key_bounds` and `query_bounds` define the window for every kernel. A query stands at its position among the keys, and a
+`key_window` and `query_window` define the window for every kernel. A query stands at its position among the keys, and a
 key at its position among the queries.
 """
 
@@ -51,29 +51,40 @@ def load_keys(
 
 
 @triton.jit
-def _narrow(
-    start: tl.tensor, end: tl.tensor, first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    if before is not None:
-        start = tl.maximum(first - before, start)
-    if after is not None:
-        end = tl.minimum(last + after + 1, end)
-    return start, end
+def key_window(F: Features, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+    """The start and end of the keys, real or not, in the window of some query at a position from `first` to `last`.
+
+    With `first` and `last` swapped, those in the window of every such query. With a vector for both, those of each.
+    """
+    return 0 if F.left is None else first - F.left, NOWHERE if F.right is None else last + F.right + 1
+
+
+@triton.jit
+def query_window(F: Features, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+    """The reverse of `key_window`: the queries whose windows hold keys at these positions."""
+    return 0 if F.right is None else first - F.right, NOWHERE if F.left is None else last + F.left + 1
 
 
 @triton.jit
 def key_bounds(F: Features, start: tl.tensor, end: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
-    """Of the keys from `start` to `end`, those that some query at a position from `first` to `last` sees.
-
-    With `first` and `last` swapped, those that every such query sees. With a vector for both, those of each query.
-    """
-    return _narrow(start, end, first, last, F.left, F.right)
+    """`key_window`, within the keys from `start` to `end`."""
+    window_start, window_end = key_window(F, first, last)
+    if F.left is not None:
+        start = tl.maximum(window_start, start)
+    if F.right is not None:
+        end = tl.minimum(window_end, end)
+    return start, end
 
 
 @triton.jit
 def query_bounds(F: Features, start: tl.tensor, end: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
-    """The reverse of `key_bounds`: the queries that see keys at these positions."""
-    return _narrow(start, end, first, last, F.right, F.left)
+    """`query_window`, within the queries from `start` to `end`."""
+    window_start, window_end = query_window(F, first, last)
+    if F.right is not None:
+        start = tl.maximum(window_start, start)
+    if F.left is not None:
+        end = tl.minimum(window_end, end)
+    return start, end
 
 
 @triton.jit

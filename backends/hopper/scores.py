@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from ..common.features import Features
 from ..common.scores import Head, modify_scores
 from ..common.softmax import weights_from
-from ..common.visibility import NOWHERE, hide_before, hide_from, key_bounds, query_bounds
+from ..common.visibility import NOWHERE, hide_before, hide_from, key_bounds, key_window, query_window
 from .products import column_numbers, fresh, row_numbers
 
 
@@ -67,10 +67,10 @@ def hide_keys(
 @gluon.jit
 def hide_keys_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor) -> gl.tensor:
     """`hide_keys` with zeros, behind a branch that skips a block in which all is visible."""
-    full_start, full_end = key_bounds(F, start, end, diagonal + 63, diagonal)
-    needs_mask = full_end < x.shape[1]
-    if F.left is not None or F.key_start is not None:
-        needs_mask |= full_start > 0
+    full_start, full_end = key_window(F, diagonal + 63, diagonal)
+    needs_mask = (end < x.shape[1]) | (full_start > 0) | (full_end < x.shape[1])
+    if F.key_start is not None:
+        needs_mask |= start > 0
     if needs_mask:
         x = hide_keys(x, F, start, end, diagonal, 0.0)
     return x
@@ -79,16 +79,15 @@ def hide_keys_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor
 @gluon.jit
 def hide_queries_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor) -> gl.tensor:
     """The same for a (keys, queries) block, in which the key range is from row `start` to `end`."""
-    COLUMNS: gl.constexpr = x.shape[1]
-    full_start, full_end = query_bounds(F, 0, COLUMNS, diagonal + 63, diagonal)
-    if (start > 0) | (end < 64) | (full_start > 0) | (full_end < COLUMNS):
+    full_start, full_end = query_window(F, diagonal + 63, diagonal)
+    if (start > 0) | (end < 64) | (full_start > 0) | (full_end < x.shape[1]):
         rows = row_numbers(x)
         # Without a window the mask is the same for every block, and would be kept in a predicate a score.
         is_live = (rows >= start) & (rows < fresh(end))
         if F.left is None and F.right is None:
             x = gl.where(is_live, x, 0.0)
         else:
-            starts, ends = query_bounds(F, 0, COLUMNS, diagonal + rows, diagonal + rows)
+            starts, ends = query_window(F, diagonal + rows, diagonal + rows)
             x = hide_before(x, column_numbers(x), gl.where(is_live, starts, NOWHERE), 0.0)
             if F.left is not None:
                 x = hide_from(x, column_numbers(x), ends, 0.0)

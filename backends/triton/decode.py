@@ -126,8 +126,7 @@ def decode_kernel(
     inside, at = exists[:, None] & (columns < Out.width), lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride)
     if Parts is None:
         tl.store(head_pointer(Out, own_rows, h)[:, None] + columns, out.to(q.dtype), mask=inside)
-        if Lse is not None:
-            tl.store(Lse + at + token, lse, mask=exists & (column == 0))
+        tl.store(Lse + at + token, lse, mask=exists & (column == 0))
     else:
         part = (at + token) * splits + split
         all_rows = tl.cast(lse_stride, tl.int64) * kv_heads * GROUP * (batches if Offsets is None else 1)
@@ -165,7 +164,7 @@ def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forwa
     (tile, splits, longest_first, _), columns = prepared.configs.decode(problem)
     launch, device = prepared.launcher.launch, q.get_device()
     batch, seq_q, dim_v = problem.batch, problem.seq_q, problem.dim_v
-    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
+    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse or splits == 1 else None
     rows, sort = problem.tokens_q * problem.heads, longest_first > 0
     parts = q.new_empty(size=(rows * splits * (dim_v + 1),), dtype=torch.float32) if splits > 1 else None
     (q_rows,), q_layout = rows_of((q, prepared.layouts.q))
@@ -184,4 +183,4 @@ def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forwa
         most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (MAX_SPLITS, 32)
         merged = parts, out_rows, lse, problem.heads, splits, lse_stride, most, width
         launch(merge_kernel, (rows, ceil_div(dim_v, width), 1), merged, device, (out_layout, most), warps=1)
-    return new_tuple(Forward, (out, lse, ()))
+    return new_tuple(Forward, (out, lse if prepared.needs_lse else None, ()))

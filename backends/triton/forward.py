@@ -50,16 +50,16 @@ def forward_kernel(
     if F.seed is not None:
         factor *= F.keep_scale
     store_tile(Out, queries, h, q0, out * factor[:, None], column)
-    if Lse is not None:
-        Lse += lse_offset(OffsetsQ, queries, h, heads, lse_stride)
-        tl.store(Lse + q0 + rows, lse, mask=(rows < queries.length - q0) & (column == 0))
+    # Always stored: without this, ptxas serialises the products under a bias.
+    Lse += lse_offset(OffsetsQ, queries, h, heads, lse_stride)
+    tl.store(Lse + q0 + rows, lse, mask=(rows < queries.length - q0) & (column == 0))
 
 
 def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     q, offsets_q, offsets_k, layouts = tensors.q, tensors.cu_seqlens_q, tensors.cu_seqlens_k, prepared.layouts
     config, seq_q, heads = prepared.configs.dense(problem), problem.seq_q, problem.heads
     tile, columns, parts = config.forward.tile, config.columns, config.parts
-    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
+    out, lse = new_output(problem, q), new_lse(problem, q)
     rows, variant = rows_of((q, layouts.q), (tensors.k, layouts.k), (tensors.v, layouts.v))
     features, feature_traits = prepared.features.bind(problem, tensors)
     out_rows, out_layout = layouts.out.result(out, 0 if prepared.is_packed else seq_q)
@@ -71,4 +71,4 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     grid = ceil_div(seq_q, tile.queries) * problem.batch * heads, parts, 1
     variant = variant, out_layout, feature_traits, offsets, columns
     prepared.launcher.launch(forward_kernel, grid, arguments, q.get_device(), variant, tile)
-    return new_tuple(Forward, (out, lse, ()))
+    return new_tuple(Forward, (out, lse if prepared.needs_lse else None, ()))
