@@ -22,7 +22,7 @@ NARROW = {"forward_kernel", "preprocess_kernel", "backward_kernel", "postprocess
 WIDE = {"forward_kernel", "preprocess_kernel", "wide_queries_kernel", "wide_keys_kernel"}
 
 CASES = {
-    "plain": ("triton-cuda", Case(heads=1, dim=24, scale=0.3), TRAINING),
+    "plain": ("triton-cuda", Case(heads=1, dim=32, dim_v=24, scale=0.3), TRAINING),
     "float32": ("triton-cuda", replace(GQA, dtype=torch.float32), TRAINING),
     "featured": ("triton-cuda", replace(FEATURED, dropout_p=0.1), TRAINING),
     "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | {"bias_gradient_kernel"}),

@@ -79,7 +79,7 @@ class _Relaying(Backend):
 
 
 def _resized(case, draw):
-    batch, queries, keys = draw.choice([1, 2, 3, 20]), draw.choice(_LENGTHS), draw.choice(_LENGTHS)
+    batch, queries, keys = draw.choice([1, 2, 3, 70]), draw.choice(_LENGTHS), draw.choice(_LENGTHS)
     if case.call == "cache":
         queries = draw.choice([1, 1, 2, 40])
     case = replace(case, queries=(queries,) * batch, keys=(keys,) * batch)
