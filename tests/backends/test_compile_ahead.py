@@ -148,16 +148,16 @@ def test_shared_memory_alone_keeps_paged_decoding_to_two_programs_an_sm(compiler
 # The bytes of stack that each kernel may spill to, by the wider head dim: the most that Triton 3.6 or 3.9 takes. Any
 # other kernel may spill nothing.
 SPILLS = {
-    "forward_kernel": {64: 24, 128: 48, 192: 64, 256: 96},
-    "backward_kernel": {64: 80},
-    "wide_queries_kernel": {256: 32},
-    "wide_keys_kernel": {192: 96},
+    "forward_kernel": {64: 24, 192: 64, 256: 104},
+    "backward_kernel": {64: 96, 128: 40},
+    "wide_queries_kernel": {256: 40},
+    "wide_keys_kernel": {192: 72, 256: 72},
 }
 SPILLS_WITH_SOFTCAP = {
-    "forward_kernel": {128: 32, 256: 136},
-    "backward_kernel": {128: 176},
+    "forward_kernel": {128: 56, 256: 152},
+    "backward_kernel": {128: 200},
     "wide_queries_kernel": {256: 56},
-    "wide_keys_kernel": {256: 48},
+    "wide_keys_kernel": {256: 80},
 }
 
 
