@@ -7,8 +7,8 @@ from torch import Tensor
 
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 
+from ..common.acceleration import triton_works
 from ..support import cache
-from ..support.acceleration import triton_works
 from ..support.additive import finite_lse
 from ..support.indices import first_seen_keys
 from ..support.layout import aligned, with_aligned_operands

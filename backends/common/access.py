@@ -1,17 +1,22 @@
 """Finding a program's work, and moving tiles of (batch, seq, heads, dim) or (tokens, heads, dim) tensors."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import constant
+from attnhub.plugin import Problem
+
+from .launch import constant, new_tuple
 
 # Heads whose blocks are interleaved. A few balance the load; all of them would overflow the L2 cache.
-HEAD_BAND = tl.constexpr(4)
+INTERLEAVED_HEADS = tl.constexpr(4)
 _MAX_ROW_STRIDE = 2**31 // 256  # offsets inside a tile are 32-bit
+ALIGNMENTS = [constant(math.gcd(bits, 8)) for bits in range(8)]  # of some strides, by the low bits of their OR
 
 
 class Rows(NamedTuple):
@@ -29,13 +34,57 @@ class Rows(NamedTuple):
     alignment: Any  # divides the batch and head strides. Triton itself only looks for multiples of 16
 
 
-def rows_of(x: Tensor) -> Rows:
-    if x.stride(-1) != 1 or x.stride(-3) > _MAX_ROW_STRIDE:
-        x = x.contiguous()
-    *batch, row, head, _ = x.stride()
-    batch_stride = batch[0] if batch else 0
-    row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
-    return Rows(x, batch_stride, head, constant(row), constant(x.shape[-1]), constant(math.gcd(batch_stride, head, 8)))
+class Layout:
+    """What is known in advance of a tensor with these heads and this width."""
+
+    def __init__(self, heads: int, width: int) -> None:
+        self.width, self._row = constant(width), heads * width
+        self._contiguous = width, constant(self._row), self.width, constant(math.gcd(width, 8))
+
+    def result(self, x: Tensor, seq: int) -> tuple[Rows, Hashable]:
+        """A new tensor as Rows, and its part of a launch's variant. `seq` is 0 if it is packed."""
+        batch = seq * self._row
+        rows = new_tuple(Rows, (x, batch) + self._contiguous)  # noqa: RUF005, since unpacking is slower
+        return rows, (batch & 15, batch.bit_length())
+
+
+class Layouts:
+    """Those of a problem's tensors, and of their gradients."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.q, self.out = Layout(problem.heads, problem.dim), Layout(problem.heads, problem.dim_v)
+        self.k, self.v = Layout(problem.kv_heads, problem.dim), Layout(problem.kv_heads, problem.dim_v)
+
+
+def rows_of(*operands: tuple[Tensor, Layout]) -> tuple[list[Rows], Hashable]:
+    """The caller's tensors as Rows, and their part of a launch's variant."""
+    rows: list[Rows] = []
+    variant: tuple[int, ...] = ()
+    for x, layout in operands:
+        strides = x.stride()
+        batch, row, head, column = strides if len(strides) == 4 else (0, *strides)
+        if column != 1 or row > _MAX_ROW_STRIDE:
+            x = x.contiguous()
+            batch, row, head, _ = (0, *x.stride())[-4:]
+            row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
+        rows.append(new_tuple(Rows, (x, batch, head, constant(row), layout.width, ALIGNMENTS[(batch | head) & 7])))
+        variant += x.data_ptr() & 15, row, batch & 15, batch.bit_length(), head & 15, head.bit_length()
+    return rows, variant
+
+
+def new_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def new_output(problem: Problem, q: Tensor) -> Tensor:
+    # Sizes parse faster by keyword, and faster still where there are none.
+    return new_like(q) if problem.dim_v == problem.dim else q.new_empty(size=(*q.shape[:-1], problem.dim_v))
+
+
+def new_lse(problem: Problem, q: Tensor) -> Tensor:
+    if problem.call == "packed" or problem.packed_queries:
+        return q.new_empty(size=(problem.heads, problem.tokens_q), dtype=torch.float32)
+    return q.new_empty(size=(problem.batch, problem.heads, problem.seq_q), dtype=torch.float32)
 
 
 class Span(NamedTuple):
@@ -47,9 +96,9 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def span_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor) -> Span:
+def span_of(Offsets: tl.tensor, batch: tl.tensor, max_seqlen: tl.tensor) -> Span:
     if Offsets is None:
-        span = Span(batch, tl.cast(0, tl.int32), longest)
+        span = Span(batch, tl.cast(0, tl.int32), max_seqlen)
     else:
         first = tl.load(Offsets + batch)
         span = Span(batch, first, tl.load(Offsets + batch + 1) - first)
@@ -58,12 +107,12 @@ def span_of(Offsets: tl.tensor, batch: tl.tensor, longest: tl.tensor) -> Span:
 
 @triton.jit
 def locate(blocks: tl.tensor, heads: tl.tensor, HEADS_OUTERMOST: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Program number -> (batch, head, block), one band of heads after another. A flat grid has no 65535 limit."""
+    """Program number -> (batch, head, block), a few interleaved heads at a time. A flat grid has no 65535 limit."""
     program = tl.program_id(0)
-    band = program // (HEAD_BAND * blocks) * HEAD_BAND
-    width = tl.minimum(HEAD_BAND, tl.num_programs(0) // blocks - band)
-    rank = program - band * blocks
-    pair = band + rank % width
+    first = program // (INTERLEAVED_HEADS * blocks) * INTERLEAVED_HEADS
+    width = tl.minimum(INTERLEAVED_HEADS, tl.num_programs(0) // blocks - first)
+    rank = program - first * blocks
+    pair = first + rank % width
     if HEADS_OUTERMOST:
         batches = tl.num_programs(0) // blocks // heads
         batch, head = pair % batches, pair // batches

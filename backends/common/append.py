@@ -1,15 +1,18 @@
-"""Writing new tokens into a cache, and turning them and the queries by their positions: one launch."""
+"""Writing new tokens into a cache, and applying RoPE to them and to the queries, in one launch."""
+
+from collections.abc import Hashable
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
-from .access import Rows, Span, head_pointer, rows_of, span_of
-from .launch import allocate, ceil_div, launch, padded
-from .paging import Cache, Pages, cache_of, count_keys, find_slots, pages_of, slot_pointers
+from .access import Layouts, Rows, Span, head_pointer, new_like, rows_of, span_of
+from .direct_launch import traits
+from .launch import ceil_div, launcher_for, padded
+from .paging import Cache, Pages, bind_cache, count_keys, find_slots, slot_pointers
 
 _HEADS = 8  # per program
 
@@ -34,7 +37,7 @@ def _load_heads(
 
 
 @triton.jit
-def _load_turned(
+def _load_rotated(
     X: Rows, Cos: tl.tensor, Sin: tl.tensor, position: tl.tensor, span: Span, index: tl.tensor, heads: tl.tensor,
     columns: tl.tensor, live: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -45,20 +48,20 @@ def _load_turned(
         else:
             leads = columns < HALF
             angle, partner = columns % HALF, tl.where(leads, columns + HALF, columns - HALF)
-        turns, at = columns < 2 * HALF, tl.cast(position, tl.int64) * HALF + angle
-        cos = tl.load(Cos + at, mask=turns, other=0.0).to(tl.float32)
-        sin = tl.load(Sin + at, mask=turns, other=0.0).to(tl.float32)
-        other = _load_heads(X, span, index, heads, partner, live & turns).to(tl.float32)
-        x = tl.where(turns, (x.to(tl.float32) * cos + tl.where(leads, -other, other) * sin).to(x.dtype), x)
+        rotates, at = columns < 2 * HALF, tl.cast(position, tl.int64) * HALF + angle
+        cos = tl.load(Cos + at, mask=rotates, other=0.0).to(tl.float32)
+        sin = tl.load(Sin + at, mask=rotates, other=0.0).to(tl.float32)
+        other = _load_heads(X, span, index, heads, partner, live & rotates).to(tl.float32)
+        x = tl.where(rotates, (x.to(tl.float32) * cos + tl.where(leads, -other, other) * sin).to(x.dtype), x)
     return x
 
 
 @triton.jit(do_not_specialize=["batches", "seq_q", "seq_new", "capacity", "pages", "table_stride", "heads", "kv_heads"])
 def append_kernel(
-    Q: Rows, TurnedQ: Rows, NewK: Rows, NewV: Rows, K: Cache, V: Cache, P: Pages, Lengths: tl.tensor,
-    Offsets: tl.tensor, Cos: tl.tensor, Sin: tl.tensor, batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor,
-    capacity: tl.tensor, pages: tl.tensor, table_stride: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
-    D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, capacity: tl.tensor, pages: tl.tensor,
+    table_stride: tl.tensor, NewK: Rows, NewV: Rows, Q: Rows, RotatedQ: Rows, Cos: tl.tensor, Sin: tl.tensor,
+    batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor, HALF: tl.constexpr,
+    D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     if Offsets is None:
@@ -73,38 +76,52 @@ def append_kernel(
     if Cos is not None:  # noqa: SIM102 (this test is made at compile time, the next at run time)
         if (index >= 0) & (index < queries.length):
             live, position = (head < heads)[:, None], tl.maximum(keys - queries.length + index, 0)
-            q = _load_turned(Q, Cos, Sin, position, queries, index, head, columns, live, HALF, INTERLEAVED)
-            pointers = head_pointer(TurnedQ, Span(batch, queries.first + index, queries.length), head)
+            q = _load_rotated(Q, Cos, Sin, position, queries, index, head, columns, live, HALF, INTERLEAVED)
+            pointers = head_pointer(RotatedQ, Span(batch, queries.first + index, queries.length), head)
             tl.store(pointers[:, None] + columns, q, mask=live & (columns < Q.width))
 
     if (keys > 0) & (index >= 0) & (index < new.length) & (tl.program_id(1) * HEADS < kv_heads):
         position = keys - new.length + index
         page, slot = find_slots(P, table_stride, batch, tl.zeros_like(head) + position, head < kv_heads)
         live = ((head < kv_heads) & (page >= 0) & (page < pages))[:, None]
-        k = _load_turned(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
+        k = _load_rotated(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
         tl.store(slot_pointers(K, page, slot, head, columns), k, mask=live & (columns < K.width))
         v = _load_heads(NewV, new, index, head, value_columns, live)
         tl.store(slot_pointers(V, page, slot, head, value_columns), v, mask=live & (value_columns < V.width))
 
 
-def append(problem: Problem, tensors: CacheTensors) -> Tensor:
-    """Write the new tokens into the cache, and return q: turned, if there are rotary tables."""
-    q, k_new, v_new = tensors.q, tensors.k_new, tensors.v_new
-    if k_new is None or v_new is None:
+class Appender:
+    """The host code of `append_kernel`, prepared for a problem."""
+
+    def __init__(self, problem: Problem, layouts: Layouts) -> None:
+        self._launcher, self._layouts = launcher_for(problem), layouts
+        self._constants = padded(problem.dim), padded(problem.dim_v), _HEADS, problem.rotary == "interleaved"
+
+    def append(self, problem: Problem, tensors: CacheTensors, cache: tuple[tuple[Any, ...], Hashable]) -> Tensor:
+        """Returns q, rotated if there are rotary tables. `cache` is what `bind_cache` gave."""
+        q, k_new, v_new, cos, sin = tensors.q, tensors.k_new, tensors.v_new, tensors.rotary_cos, tensors.rotary_sin
+        if k_new is None or v_new is None:
+            return q
+        layouts, seq_q, seq_new = self._layouts, problem.seq_q, k_new.shape[-3]
+        rows, variant = rows_of((k_new, layouts.k), (v_new, layouts.v))
+        rope: tuple[Any, ...] = (None,) * 4
+        heads, half = problem.kv_heads, 0
+        if cos is not None and sin is not None and cos.numel():
+            (q_rows,), q_layout = rows_of((q, layouts.q))
+            q, heads, half = new_like(q), problem.heads, cos.shape[1]
+            rotated, rotated_layout = layouts.q.result(q, 0 if problem.packed_queries else seq_q)
+            rope = q_rows, rotated, cos.contiguous(), sin.contiguous()
+            variant = variant, q_layout, rotated_layout, half, traits(rope[2:])
+        sizes = problem.batch, seq_q, seq_new, problem.heads, problem.kv_heads, half
+        tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(seq_q, seq_new)
+        arguments, grid = (*cache[0], *rows, *rope, *sizes, *self._constants), (tokens, ceil_div(heads, _HEADS), 1)
+        self._launcher.launch(append_kernel, grid, arguments, q.get_device(), (cache[1], variant))
         return q
-    cos = sin = None
-    if tensors.rotary_cos is not None and tensors.rotary_sin is not None and tensors.rotary_cos.numel():
-        cos, sin = tensors.rotary_cos.contiguous(), tensors.rotary_sin.contiguous()
-    turned = q if cos is None else allocate(q, q.shape)
-    seq_new = k_new.shape[-3]
-    tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(problem.seq_q, seq_new)
-    pages, table_stride = pages_of(tensors)
-    launch(
-        append_kernel, (tokens, ceil_div(problem.kv_heads if cos is None else problem.heads, _HEADS)),
-        rows_of(q), rows_of(turned), rows_of(k_new), rows_of(v_new), cache_of(tensors.k_cache),
-        cache_of(tensors.v_cache), pages, tensors.cache_lengths, tensors.cu_seqlens_q, cos, sin,
-        problem.batch, problem.seq_q, seq_new, cache_capacity(tensors), len(tensors.k_cache), table_stride,
-        problem.heads, problem.kv_heads, padded(problem.dim), padded(problem.dim_v), _HEADS,
-        0 if cos is None else cos.shape[1], problem.rotary == "interleaved",
-    )  # fmt: skip
-    return turned
+
+
+def append(problem: Problem, tensors: CacheTensors) -> Tensor:
+    """`Appender.append`, for a caller that has prepared nothing."""
+    if tensors.k_new is None:
+        return tensors.q
+    layouts = Layouts(problem)
+    return Appender(problem, layouts).append(problem, tensors, bind_cache(tensors, layouts))

@@ -1,16 +1,17 @@
 """Addressing a dense or paged cache, and counting its keys."""
 
-import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from attnhub.call.faults import Fault
+from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors
 
-from .launch import constant
+from .access import ALIGNMENTS, Layouts
+from .launch import constant, new_tuple
 
 OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
 
@@ -32,15 +33,33 @@ class Pages(NamedTuple):
     size: Any
 
 
-def cache_of(x: Tensor) -> Cache:
-    page, slot, head, column = x.stride()
-    return Cache(x, page, slot, head, column, constant(x.shape[-1]), constant(math.gcd(page, slot, head, 8)))
+def bind_cache(tensors: CacheTensors, layouts: Layouts) -> tuple[tuple[Any, ...], Hashable]:
+    """The arguments that every kernel over a cache starts with, and their part of a launch's variant.
+
+    They are K, V, P, Lengths, Offsets, capacity, pages and table_stride.
+    """
+    k, v, lengths, offsets = tensors.k_cache, tensors.v_cache, tensors.cache_lengths, tensors.cu_seqlens_q
+    (pages, table_stride), caches = pages_of(tensors), []
+    variant: tuple[Any, ...] = (lengths.data_ptr() & 15, offsets is None or offsets.data_ptr() & 15)
+    if pages:
+        variant += (pages.table.data_ptr() & 15,)
+    for x, layout in (k, layouts.k), (v, layouts.v):
+        page, slot, head, column = x.stride()
+        alignment = ALIGNMENTS[(page | slot | head) & 7]
+        caches.append(new_tuple(Cache, (x, page, slot, head, column, layout.width, alignment)))
+        variant += (
+            x.data_ptr() & 15, page & 15, slot & 15, head & 15, column & 15,
+            page.bit_length(), slot.bit_length(), head.bit_length(), column.bit_length(),
+        )  # fmt: skip
+    return (*caches, pages, lengths, offsets, cache_capacity(tensors), k.shape[0], table_stride), variant
 
 
 def pages_of(tensors: CacheTensors) -> tuple[Pages | None, int]:
     """The page table, and its row stride. That grows with the lengths, so kernels do not specialise on it."""
     table = tensors.page_table
-    return (None, 0) if table is None else (Pages(table, constant(tensors.k_cache.shape[1])), table.stride(0))
+    if table is None:
+        return None, 0
+    return new_tuple(Pages, (table, constant(tensors.k_cache.shape[1]))), table.stride()[0]
 
 
 def new_tokens(tensors: CacheTensors) -> int:

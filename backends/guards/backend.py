@@ -12,7 +12,7 @@ from attnhub.call.faults import REPORTED_LENGTH, Fault
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
 from attnhub.registry.schema import BackendSpec
 
-from ..support.acceleration import triton_works
+from ..common.acceleration import triton_works
 from . import padding, plain
 from .batch import Batch, Side
 

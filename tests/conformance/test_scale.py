@@ -66,7 +66,7 @@ def served(step, backend):
     except attnhub.UnsupportedError as refusal:
         assert refusal.__cause__ is None and backend not in ("auto", *OURS)
         assert "65535" in str(refusal) or "32 bits" in str(refusal) or "does not support" in str(refusal)
-        pytest.skip("refused by its record")
+        pytest.skip("refused by its spec")
 
 
 @pytest.mark.usefixtures("large_gpu")

@@ -16,8 +16,8 @@ HUB = [
 MAY_IMPORT = {layer: set(HUB[: at + 1]) for at, layer in enumerate(HUB)} | {
     f"backends.{folder}": {"call", "plugin", "registry", *(f"backends.{name}" for name in (folder, *below))}
     for folder, below in {
-        "common": [], "support": ["common"], "guards": ["common", "support"], "triton": ["common", "support"],
-        "hopper": ["common", "support"], "chunked": ["common", "support"], "adapters": ["common", "support", "chunked"],
+        "support": [], "chunked": ["support"], "common": ["support"], "guards": ["support", "common"],
+        "triton": ["support", "common"], "hopper": ["support", "common"], "adapters": ["support", "common", "chunked"],
     }.items()
 }  # fmt: skip
 FILES = {

@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 import warnings
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from attnhub.conformance.suite import CASES
 from attnhub.conformance.verdict import check_case
 from attnhub.registry.probing import installed
 from attnhub.registry.targets import target_of
+from attnhub.runtime import plan_cache
 from tests.support.helpers import BACKENDS, DEVICE, HALF, OURS, PORTABLE, backends_with, ints, qkv, train_step
 from tests.support.holding import declared_refusal, hold_to_spec
 
@@ -161,20 +163,11 @@ def test_preemption_changes_no_result(dim, causal, deterministic, backend, reque
     "name", ["gqa", "sliced", "unaligned", "sinks", "shared-bias", "mask", "causal-dropout", "packed-deterministic",
              "pages-of-24", "mixed-prefill", "decode-long", "value-dim"],
 )  # fmt: skip
-def test_replayed_launches_take_the_new_tensors(name, backend):
-    for seed in range(4):  # the second call skips Triton's launcher, and the third may be replayed
+def test_direct_launches_take_the_new_tensors(name, backend):
+    for seed in range(3):  # from the second call on, launches skip Triton's Python
         if not hold_to_spec(replace(CASES[name], seed=seed), backend):
             assert backend not in PORTABLE
-            pytest.skip("refused by its record")
-
-
-@pytest.mark.parametrize("backend", OURS)
-def test_a_replay_does_not_assume_that_operands_are_still_one_tensor(backend):
-    q, k, v = qkv(1, 77, 2, 64, **HALF)
-    for _ in range(3):
-        attnhub.attention(q, q, q, backend=backend)
-    expected = reference(q.double(), k.double(), v.double())[0]
-    torch.testing.assert_close(attnhub.attention(q, k, v, backend=backend).double(), expected, atol=0.01, rtol=0.01)
+            pytest.skip("refused by its spec")
 
 
 @pytest.mark.parametrize("backend", OURS)
@@ -268,6 +261,7 @@ def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatc
     row = family.tiles[at]
     for_any_call = row.model_copy(update={"when": frozenset()})
     monkeypatch.setattr(adapter, "family", adapter.family.model_copy(update={"tiles": (for_any_call,)}))
+    monkeypatch.setattr(plan_cache, "_plans", OrderedDict())  # a plan keeps the tiles that it was prepared with
     sizes = {"dim": row.dim, "dtype": torch.float32 if "float32" in row.when else torch.bfloat16, "causal": True}
     bias = "hqk" if "dense_scores" in row.when else None
     check_case(Case(queries=(210,), keys=(300,), heads=4, kv_heads=2, bias=bias, **sizes), backend, DEVICE)

@@ -1,4 +1,4 @@
-"""Small chores round a third-party kernel take one Triton launch where Triton works, and several torch ops if not."""
+"""Small chores around a third-party kernel take one Triton launch where Triton works, and several torch ops if not."""
 
 import functools
 
@@ -10,9 +10,9 @@ def triton_works(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        from ..triton.backend import TritonCuda
+        from .toolchain import require_triton
 
-        TritonCuda().probe(device)
+        require_triton(device)
     except Exception:
         return False
     return True
