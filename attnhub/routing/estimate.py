@@ -16,7 +16,9 @@ from attnhub.registry.vocabulary import Pass, features_of
 from attnhub.routing.conversion import problem_of
 from attnhub.routing.stored import RouteTable
 
-_NEIGHBOURS = 128  # the measured calls in one fit, which keeps its cost apart from the table's size
+# The measured calls in one fit. From 100 on, OpenBLAS starts its threads, and those of several processes spin for
+# seconds on a solve that takes one thread under a millisecond. For the same reason a fit multiplies with einsum.
+_NEIGHBOURS = 96
 _NOISE = 1e-4
 # Each takes other code in a kernel, or another build of it, so a time without it says nothing of a time with it.
 _FEATURES_WITH_OWN_CODE = frozenset(
@@ -131,7 +133,7 @@ class Estimator:
         points = np.unique(np.concatenate(neighbours))
         places = self._coordinates[points]
         lengths = np.square(places).sum(1)
-        distances = np.sqrt(np.maximum(lengths[:, None] + lengths - 2 * places @ places.T, 0))
+        distances = np.sqrt(np.maximum(lengths[:, None] + lengths - 2 * np.einsum("ic,jc->ij", places, places), 0))
         covariance = _covariance(distances) + _NOISE * np.eye(len(points))
         fit = _Fit(np.zeros((len(neighbours), 2)), points, np.zeros((len(neighbours), 2, len(points))))
         for column, own in enumerate(neighbours):
