@@ -289,7 +289,7 @@ def test_the_kernels_agree_with_plain_pytorch_on_offsets(seed, monkeypatch):
 def test_the_kernels_agree_with_plain_pytorch_on_caches(seed, monkeypatch):
     monkeypatch.setattr(kernels, "_BLOCK", 2 if ON_CPU else 512)
     # What the array of writers holds beforehand must not matter, so it names a token that has no slot.
-    monkeypatch.setattr(kernels, "allocate", lambda like, shape, dtype=None: like.new_full(shape, 9, dtype=dtype))
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, size, **kind: like.new_zeros(size, **kind).fill_(9))
     draw, batch, pages, counts = random.Random(seed), 5, 20, [3] * 5
     keywords = {
         "cache_lengths": ints(*(draw.randint(-2, 14) for _ in range(batch)), device=DEVICE),

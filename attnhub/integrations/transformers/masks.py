@@ -87,11 +87,7 @@ def _unseen_documents(
 
 def _within_documents(function: patterns.MaskFunction, ids: Tensor) -> patterns.MaskFunction:
     apart = masking_utils.packed_sequence_mask_function(ids)
-    if not patterns.is_chunked_by_row(function):
-        return masking_utils.and_masks(function, apart)
-    ids = ids.contiguous()
-    places = torch.arange(ids.shape[1], device=ids.device) - torch.searchsorted(ids, ids)
-    return masking_utils.and_masks(lambda b, head, q, k: function(b, head, places[b, q], places[b, k]), apart)
+    return masking_utils.and_masks(patterns.with_chunks_by_document(function, ids), apart)
 
 
 def _build(recipe: dict[str, Any]) -> Tensor:

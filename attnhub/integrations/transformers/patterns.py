@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import masking_utils
 
@@ -56,10 +57,15 @@ def recognise(function: MaskFunction) -> Pattern | None:
     return pattern
 
 
-def is_chunked_by_row(function: MaskFunction) -> bool:
-    """Whether it has chunks that count from the start of the row, and not of each document."""
+def with_chunks_by_document(function: MaskFunction, ids: Tensor) -> MaskFunction:
+    """The same function, with any chunks that count from the start of the row counted from that of each document."""
     factory, arguments = _origin(function)
-    return factory == "chunked_overlay" or (factory == "and_masks" and any(map(is_chunked_by_row, arguments)))
+    if factory == "and_masks":
+        return masking_utils.and_masks(*(with_chunks_by_document(part, ids) for part in arguments))
+    if factory != "chunked_overlay":
+        return function
+    places = torch.arange(ids.shape[1], device=ids.device) - torch.searchsorted(ids.contiguous(), ids.contiguous())
+    return lambda b, head, q, k: function(b, head, places[b, q], places[b, k])
 
 
 def _origin(function: MaskFunction) -> tuple[str, Any]:
