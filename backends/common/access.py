@@ -87,6 +87,10 @@ def new_lse(problem: Problem, q: Tensor) -> Tensor:
     return q.new_empty(size=(problem.batch, problem.heads, problem.seq_q), dtype=torch.float32)
 
 
+# In place of an LSE and its stride, where none is wanted: a stride of 0 skips the store. None would need another build.
+NO_LSE = torch.empty(0, dtype=torch.float32, device="cpu"), 0
+
+
 class Span(NamedTuple):
     """One sequence's rows in a tensor."""
 

@@ -181,7 +181,7 @@ def _slot_numbers(
 
 @triton.jit(
     do_not_specialize=["batches", "seq_q", "seq_k", "new", "left", "capacity", "pages", "table_stride"],
-    do_not_specialize_on_alignment=["Lengths", "Starts"],
+    do_not_specialize_on_alignment=["Lengths", "Starts", "Offsets"],
 )
 def cache_kernel(
     Lengths: tl.tensor, Starts: tl.tensor, Offsets: tl.tensor, P: Pages, Checked: tl.tensor, IsBad: tl.tensor,
@@ -235,12 +235,15 @@ def cache_kernel(
 
 
 def check_cache(problem: Problem, tensors: CacheTensors, is_bad: Tensor | None, refused: int) -> Tensor:
-    lengths, (pages, page_size) = tensors.cache_lengths, tensors.k_cache.shape[:2]
-    checked, (table, table_stride) = lengths.new_empty(size=(problem.batch,)), pages_of(tensors)
+    lengths, starts, offsets = tensors.cache_lengths, tensors.cache_starts, tensors.cu_seqlens_q
+    (pages, page_size, _, _), (table, table_stride) = tensors.k_cache.shape, pages_of(tensors)
+    checked = torch.empty_like(lengths)
     writers = lengths.new_empty(size=(pages * page_size,), dtype=torch.int64) if table and problem.appends else None
+    absent = starts is None, offsets is None, is_bad is None, writers is None, problem.left is None
     launch(
-        cache_kernel, (problem.batch,), lengths, tensors.cache_starts, tensors.cu_seqlens_q, table, checked, is_bad,
-        writers, fault_flags(lengths.is_cuda), problem.batch, problem.seq_q, problem.seq_k, new_tokens(tensors),
-        problem.left, cache_capacity(tensors), pages, table_stride, refused, _BLOCK,
+        cache_kernel, (problem.batch,), lengths, starts, offsets, table, checked, is_bad, writers,
+        fault_flags(lengths.is_cuda), problem.batch, problem.seq_q, problem.seq_k, new_tokens(tensors), problem.left,
+        cache_capacity(tensors), pages, table_stride, refused, _BLOCK,
+        variant=(absent, table and (page_size, table.table.data_ptr() & 15), refused),
     )  # fmt: skip
     return checked

@@ -5,16 +5,14 @@ Key blocks are visited from last to first, so those on the causal edge come firs
 
 from typing import Any, NamedTuple
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from attnhub.plugin import Forward, Problem, Tensors
 
-from ..common.access import new_lse, new_output
+from ..common.access import NO_LSE, new_lse, new_output
 from ..common.features import Features
-from ..common.launch import Pointer
 from ..common.scores import Head, head_of
 from ..common.softmax import lowest_score, softmax_end
 from ..common.visibility import key_bounds, live_keys
@@ -45,8 +43,6 @@ from .schedule import (
 )
 from .scores import hide_keys, scores_of
 from .softmax import LARGEST_SUM, partial_sums, raise_reference, reference_at, scale_rows, weights_of
-
-_NO_LSE = Pointer(torch.float32), 0  # a stride of 0 skips the store
 
 
 class Rings(NamedTuple):
@@ -255,7 +251,7 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     config, (features, feature_traits) = prepared.configs.forward(problem), prepared.features.bind(problem, tensors)
     consumers, keys, chunks, chunk_width, value_width, staging_width = tile = config.tile
     out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
-    lse_arguments = _NO_LSE if lse is None else (lse, problem.tokens_q if prepared.is_packed else problem.seq_q)
+    lse_arguments = NO_LSE if lse is None else (lse, problem.tokens_q if prepared.is_packed else problem.seq_q)
     grid, schedule = make_schedule(prepared, problem, tensors, config, 64 * consumers)
     arguments = (
         describe(q, 64, chunk_width), describe(k, keys, chunk_width), describe(v, keys, value_width),

@@ -5,7 +5,18 @@ import triton.language as tl
 
 from attnhub.plugin import Forward, Problem, Tensors
 
-from ..common.access import Rows, load_tile, locate, lse_offset, new_lse, new_output, rows_of, span_of, store_tile
+from ..common.access import (
+    NO_LSE,
+    Rows,
+    load_tile,
+    locate,
+    lse_offset,
+    new_lse,
+    new_output,
+    rows_of,
+    span_of,
+    store_tile,
+)
 from ..common.direct_launch import traits
 from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
@@ -50,25 +61,26 @@ def forward_kernel(
     if F.seed is not None:
         factor *= F.keep_scale
     store_tile(Out, queries, h, q0, out * factor[:, None], column)
-    # Always stored: without this, ptxas serialises the products under a bias.
+    # Always compiled in: without this, ptxas serialises the products under a bias.
     Lse += lse_offset(OffsetsQ, queries, h, heads, lse_stride)
-    tl.store(Lse + q0 + rows, lse, mask=(rows < queries.length - q0) & (column == 0))
+    tl.store(Lse + q0 + rows, lse, mask=(rows < tl.minimum(queries.length, lse_stride) - q0) & (column == 0))
 
 
 def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     q, offsets_q, offsets_k, layouts = tensors.q, tensors.cu_seqlens_q, tensors.cu_seqlens_k, prepared.layouts
     config, seq_q, heads = prepared.configs.dense(problem), problem.seq_q, problem.heads
     tile, columns, parts = config.forward.tile, config.columns, config.parts
-    out, lse = new_output(problem, q), new_lse(problem, q)
+    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
     rows, variant = rows_of((q, layouts.q), (tensors.k, layouts.k), (tensors.v, layouts.v))
     features, feature_traits = prepared.features.bind(problem, tensors)
     out_rows, out_layout = layouts.out.result(out, 0 if prepared.is_packed else seq_q)
     lse_stride, offsets = (problem.tokens_q, traits((offsets_q, offsets_k))) if prepared.is_packed else (seq_q, None)
+    lse_pointer, lse_stride = NO_LSE if lse is None else (lse, lse_stride)
     arguments = (
-        *rows, out_rows, lse, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group, lse_stride,
-        prepared.width, columns, tile.queries, tile.keys, parts > 1,
+        *rows, out_rows, lse_pointer, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group,
+        lse_stride, prepared.width, columns, tile.queries, tile.keys, parts > 1,
     )  # fmt: skip
     grid = ceil_div(seq_q, tile.queries) * problem.batch * heads, parts, 1
     variant = variant, out_layout, feature_traits, offsets, columns
     prepared.launcher.launch(forward_kernel, grid, arguments, q.get_device(), variant, tile)
-    return new_tuple(Forward, (out, lse if prepared.needs_lse else None, ()))
+    return new_tuple(Forward, (out, lse, ()))

@@ -47,7 +47,8 @@ def test_launches_of_one_variant_share_a_build(compiler, name):
 
 def test_the_guards_launches_of_one_variant_share_a_build(compiler):
     builds = compiler(variants.builds_of_each_variant_of_the_guards, 200)
-    assert {kernel: max(counts) for kernel, counts in builds.items()} == {"offsets_kernel": 1, "mark_kernel": 1}
+    most = {kernel: max(counts) for kernel, counts in builds.items()}
+    assert most == {"offsets_kernel": 1, "mark_kernel": 1, "cache_kernel": 1}
 
 
 @pytest.mark.parametrize("name", CASES)

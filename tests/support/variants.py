@@ -10,13 +10,20 @@ from unittest import mock
 import torch
 import triton
 
+from attnhub.api.explain import checked_call
 from attnhub.backends.common.launch import Launcher
+from attnhub.conformance.case import Case
 from attnhub.plugin import Backend
 from tests.support.compile_ahead import StubDriver, _inputs, launch_call, make_backend
 from tests.support.stub_launches import plain
 
 _STRIDED = {"q", "k", "v", "bias", "mask", "k_cache", "v_cache", "k_new", "v_new"}
 _LENGTHS = [1, 2, 16, 17, 48, 100, 257, 512, 640, 1000, 2400, 4096]
+_STEP = Case("cache", heads=1, dim=8, causal=True)
+_STEPS = {
+    "page_size": [None, 16, 256], "append": [False, True], "cache_starts": [False, True], "window": [None, (16, 0)],
+    "packed_queries": [False, True],
+}  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -140,6 +147,12 @@ def builds_of_each_variant_of_the_guards(calls):
             results = [_relaid(torch.empty(shape, dtype=dtype, device="meta"), draw, False) for _ in range(3)]
             lse = _relaid(torch.empty(shape[:2], device="meta"), draw, False)
             kernels.mark(batch, results[: draw.choice([1, 3])], draw.choice([None, lse]))
+            step = replace(_resized(_STEP, draw), **{name: draw.choice(values) for name, values in _STEPS.items()})
+            with mock.patch.object(torch, "randn", lambda shape, **_: torch.empty(shape, device="meta")):
+                inputs = _inputs(step)
+            problem, tensors, _ = checked_call(inputs.q, inputs.k, inputs.v, inputs.keywords)
+            tensors = type(tensors)(*(_relaid(x, draw, False) for x in tensors))
+            kernels.check_cache(problem, tensors, draw.choice([None, batch.is_bad]), draw.choice([-2, 2**31 - 2]))
     return _builds_by_key(noted)
 
 
