@@ -47,6 +47,15 @@ class Layout:
         rows = new_tuple(Rows, (x, batch) + self._contiguous)  # noqa: RUF005, since unpacking is slower
         return rows, (batch & 15, batch.bit_length())
 
+    def parts(self, x: Tensor, seq: int, splits: int) -> tuple[Rows, Hashable]:
+        """`result` for what splits.py made. Its row stride is no constant, or each number of splits would be built."""
+        if splits == 1:
+            return self.result(x, seq)
+        (head, _, width, alignment), row = self._contiguous, splits * self._row
+        batch = seq * row
+        variant = batch & 15, batch.bit_length(), row & 15, row.bit_length()
+        return new_tuple(Rows, (x, batch, head, row, width, alignment)), variant
+
 
 class Layouts:
     """Those of a problem's tensors, and of their gradients."""

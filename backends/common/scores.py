@@ -89,9 +89,15 @@ def load_bias(F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, queries: tl
 
 
 @triton.jit
+def load_mask(F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    strides = (F.mask_batch, F.mask_head, F.mask_query, F.mask_key)
+    return _load_per_score(F.mask, strides, F.keys, head, q0, k0, queries, keys)
+
+
+@triton.jit
 def modify_scores(
     dots: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, queries: tl.tensor, keys: tl.tensor,
-    loaded_bias: tl.tensor = None,
+    bias: tl.tensor = None, mask: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The scores of the tile at (q0, k0), and the softcap's tanh. visibility.py applies the window and key range."""
     capped = dots
@@ -103,10 +109,9 @@ def modify_scores(
     if F.slopes is not None:
         scores -= head.slope * _distances(head.shift + q0 - k0, queries, keys)
     if F.bias is not None:
-        scores += (load_bias(F, head, q0, k0, queries, keys) if loaded_bias is None else loaded_bias).to(tl.float32)
+        scores += (load_bias(F, head, q0, k0, queries, keys) if bias is None else bias).to(tl.float32)
     if F.mask is not None:
-        strides = (F.mask_batch, F.mask_head, F.mask_query, F.mask_key)
-        is_kept = _load_per_score(F.mask, strides, F.keys, head, q0, k0, queries, keys) != 0
+        is_kept = (load_mask(F, head, q0, k0, queries, keys) if mask is None else mask) != 0
         scores = tl.where(is_kept, scores, float("-inf"))
     return scores, capped
 

@@ -48,16 +48,25 @@ def softmax_step(
 
 
 @triton.jit
-def softmax_end(
+def softmax_totals(
     row_max: tl.tensor, row_sum: tl.tensor, softmax_scale: tl.tensor, sink: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The factor that normalises each row, and its LSE."""
+    """The factor that normalises each row, its largest score, and its sum relative to that."""
     peak, share = tl.where(row_sum == 0, LOWEST, row_max * softmax_scale), 1.0
     if sink is not None:
         share = tl.where(peak >= sink, 1.0, tl.exp(peak - sink))
         row_sum = row_sum * share + tl.where(peak >= sink, tl.exp(sink - peak), 1.0)
         peak = tl.maximum(peak, sink)
-    return share / tl.where(row_sum == 0, 1.0, row_sum), peak + tl.log(row_sum)
+    return share / tl.where(row_sum == 0, 1.0, row_sum), peak, row_sum
+
+
+@triton.jit
+def softmax_end(
+    row_max: tl.tensor, row_sum: tl.tensor, softmax_scale: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The factor that normalises each row, and its LSE."""
+    factor, peak, total = softmax_totals(row_max, row_sum, softmax_scale, sink)
+    return factor, peak + tl.log(total)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
 from ..common.features import Features
 from ..common.scores import head_of, modify_scores_gradient
+from ..common.splits import new_parts, sum_splits
 from ..common.visibility import live_keys
 from .compat import tma_add, view_as_block
 from .config import BACKWARD_ROWS
@@ -52,7 +53,7 @@ from .rings import (
 )
 from .schedule import UNSPECIALISED, Schedule, count_tiles, make_schedule, new_mailbox, receive_tile
 from .scores import Peaks, any_peaks, hide_queries_if_any, recompute_weights
-from .workspace import new_key_gradients, postprocess, preprocess, sum_splits
+from .workspace import postprocess, preprocess
 
 
 @gluon.jit
@@ -232,7 +233,7 @@ def backward(
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)
     grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, True, workspace.counter(0))
-    dk, dv = new_key_gradients(k, v, config.splits)
+    dk, dv = new_parts(k, config.splits, k.dtype), new_parts(v, config.splits, v.dtype)
     arguments = (
         describe(q, queries, width), describe(k, BACKWARD_ROWS, width), describe(v, BACKWARD_ROWS, width),
         describe(d_out, queries, width), workspace.describe_statistics(), describe(dk, 64, width),
@@ -240,6 +241,5 @@ def backward(
         workspace.has_peaks, workspace.blocks, config.splits, *schedule,
     )  # fmt: skip
     prepared.launcher.launch(backward_kernel, grid, arguments, q.get_device(), variant)
-    if config.splits > 1:
-        dk, dv = sum_splits(prepared, dk, config.splits), sum_splits(prepared, dv, config.splits)
+    dk, dv = sum_splits(prepared.launcher, (dk, dv), (k, v), config.splits)
     return Gradients(postprocess(prepared, problem, tensors, workspace), dk, dv, None, d_sinks)

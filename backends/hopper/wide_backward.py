@@ -8,6 +8,7 @@ from torch import Tensor
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
 from ..common.access import new_like
+from ..common.splits import new_parts, sum_splits
 from .compat import COPIES_OPERANDS
 from .config import BACKWARD_ROWS
 from .descriptors import describe
@@ -15,7 +16,7 @@ from .prepared import Prepared
 from .schedule import make_schedule
 from .wide_keys import BOTH, DK, DV, wide_keys_kernel
 from .wide_queries import wide_queries_kernel
-from .workspace import new_key_gradients, preprocess, sum_splits
+from .workspace import preprocess
 
 
 def backward(
@@ -37,7 +38,7 @@ def backward(
     arguments = *operands, describe(dq, 64, width), workspace.statistics, *shared, *schedule, chunks
     launch(wide_queries_kernel, grid, arguments, device, variant)
 
-    dk, dv = new_key_gradients(k, v, config.splits)
+    dk, dv = new_parts(k, config.splits, k.dtype), new_parts(v, config.splits, v.dtype)
     results = describe(dk, 64, width), describe(dv, 64, value_width // 2)
     descriptors = *operands, workspace.describe_statistics(), *results
     # At 192 and 128, dK and dV fit the registers together, with no room for a softcap's derivative or a copy.
@@ -47,6 +48,5 @@ def backward(
         grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, True, counter)
         arguments = *descriptors, *shared, config.splits, *schedule, chunks, wanted
         launch(wide_keys_kernel, grid, arguments, device, (variant, wanted))
-    if config.splits > 1:
-        dk, dv = sum_splits(prepared, dk, config.splits), sum_splits(prepared, dv, config.splits)
+    dk, dv = sum_splits(prepared.launcher, (dk, dv), (k, v), config.splits)
     return Gradients(dq, dk, dv, None, d_sinks)

@@ -18,7 +18,7 @@ from ..common.access import Rows, load_tile, lse_offset, new_like, rows_of, span
 from ..common.direct_launch import traits
 from ..common.features import Features
 from ..common.large_lse import has_large_rows, sink_weights, split_lse
-from ..common.launch import Pointer, ceil_div, new_tuple, padded
+from ..common.launch import Pointer, ceil_div, new_tuple
 from ..common.softmax import exponent_offset
 from .compat import Descriptor
 from .config import BackwardTile
@@ -164,33 +164,3 @@ def postprocess(prepared: Prepared, problem: Problem, tensors: Tensors, workspac
     grid, variant = (workspace.programs, 1, 1), (layout, prepared.is_packed and traits((offsets,)))
     prepared.launcher.launch(postprocess_kernel, grid, arguments, dq.get_device(), variant, warps=8)
     return dq
-
-
-@triton.jit(do_not_specialize=["rows", "splits"])
-def sum_splits_kernel(
-    Parts: tl.tensor, Total: tl.tensor, rows: tl.tensor, splits: tl.tensor, DIM: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    exists, total = (row < rows) & (column < DIM), tl.zeros([ROWS, WIDTH], tl.float32)
-    for split in range(splits):
-        total += tl.load(Parts + (row * splits + split) * DIM + column, mask=exists).to(tl.float32)
-    tl.store(Total + row * DIM + column, total.to(Total.dtype.element_ty), mask=exists)
-
-
-def new_key_gradients(k: Tensor, v: Tensor, splits: int) -> tuple[Tensor, Tensor]:
-    """dK and dV, with a head for each split of a GQA group."""
-    if splits == 1:
-        return new_like(k), new_like(v)
-    *outer, heads, dim = k.shape
-    return k.new_empty(size=(*outer, heads * splits, dim)), v.new_empty(size=(*outer, heads * splits, v.shape[-1]))
-
-
-def sum_splits(prepared: Prepared, parts: Tensor, splits: int) -> Tensor:
-    """Sums neighbouring heads of a contiguous (..., heads * splits, dim)."""
-    *outer, all_heads, dim = parts.shape
-    total = parts.new_empty(size=(*outer, all_heads // splits, dim))
-    rows = total.numel() // dim
-    arguments = parts, total, rows, splits, dim, 32, padded(dim)
-    prepared.launcher.launch(sum_splits_kernel, (ceil_div(rows, 32), 1, 1), arguments, parts.get_device(), dim)
-    return total

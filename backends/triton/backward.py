@@ -3,19 +3,21 @@ is faster than one kernel that adds into dQ."""
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from attnhub.plugin import Forward, Gradients, Problem, Tensors
 
-from ..common.access import Rows, load_tile, locate, lse_offset, new_like, rows_of, span_of, store_tile
+from ..common.access import Rows, load_tile, locate, lse_offset, rows_of, span_of, store_tile
 from ..common.direct_launch import traits
 from ..common.features import Features
 from ..common.large_lse import has_large_rows, sink_weights, split_lse, subtract_peaks
 from ..common.launch import ceil_div
 from ..common.scores import head_of, modify_scores, modify_scores_gradient
 from ..common.softmax import exponent_offset, weights_from
+from ..common.splits import new_parts, sum_splits
 from ..common.visibility import hide_keys, hide_queries, live_span, load_keys, visible_keys, visible_queries
 from .bias_gradient import bias_gradient
 from .gradient_steps import (
@@ -28,15 +30,22 @@ from .gradient_steps import (
     store_statistics,
 )
 from .prepared import Prepared
+from .split_kv import share_of
 
 
-@triton.jit(do_not_specialize=["max_seqlen_q", "max_seqlen_k", "heads", "group", "lse_stride"])
+@triton.jit
+def _head_of_part(head: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    return head if splits is None else head * splits + tl.program_id(1)
+
+
+@triton.jit(do_not_specialize=["max_seqlen_q", "max_seqlen_k", "heads", "group", "lse_stride", "splits"])
 def dq_kernel(
     Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
     max_seqlen_q: tl.tensor, max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, Out: Rows, DQ: Rows,
-    Lse: tl.tensor, DLse: tl.tensor, DSinks: tl.tensor, lse_stride: tl.tensor, D: tl.constexpr, DV: tl.constexpr,
-    BQ: tl.constexpr, BK: tl.constexpr,
+    Lse: tl.tensor, DLse: tl.tensor, DSinks: tl.tensor, lse_stride: tl.tensor, splits: tl.tensor, D: tl.constexpr,
+    DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Every split of the keys writes the same statistics."""
     blocks = tl.cdiv(max_seqlen_q, BQ)
     batch, h, block = locate(blocks, heads, F.heads_outermost)
     q0 = (blocks - 1 - block) * BQ
@@ -64,7 +73,8 @@ def dq_kernel(
     store_statistics(S, statistics_rows(S, OffsetsQ, queries, h, q0, BQ), offset, delta, peaks)
 
     dq = tl.zeros([BQ, D], tl.float32)
-    for k0 in range(visible.start // BK * BK, visible.end, BK):
+    start, end = share_of(visible.start, visible.end, tl.program_id(1), splits, BK)
+    for k0 in range(start, end, BK):
         k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         scores, capped = modify_scores(dots, F, head, q0, k0, rows[:, None], columns)
@@ -75,14 +85,14 @@ def dq_kernel(
         d_scores, _ = score_gradients(F, head, q0, k0, rows[:, None], columns, weights, d_weights, delta[:, None])
         d_dots = modify_scores_gradient(d_scores, F, capped)
         dq = tl.dot(d_dots.to(k.dtype), k, dq, input_precision=F.precision)
-    store_tile(DQ, queries, h, q0, dq * F.scale)
+    store_tile(DQ, queries, _head_of_part(h, splits), q0, dq * F.scale)
 
 
-@triton.jit(do_not_specialize=["max_seqlen_q", "max_seqlen_k", "heads"])  # specialising a group of 1 drops a loop
+@triton.jit(do_not_specialize=["max_seqlen_q", "max_seqlen_k", "heads", "splits"])  # a constant group of 1 drops a loop
 def dkv_kernel(
     Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
     max_seqlen_q: tl.tensor, max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, DK: Rows, DValues: Rows,
-    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+    splits: tl.tensor, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles of scores are (keys, queries) here, so that none has to be transposed in registers.
 
@@ -100,10 +110,11 @@ def dkv_kernel(
     live, has_peaks = live_span(F, keys), False if S.has_peaks is None else tl.load(S.has_peaks) != 0
     k, v = load_keys(K, F, live, kv_head, k0, BK, D), load_keys(V, F, live, kv_head, k0, BK, DV)
     dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, DV], tl.float32)
+    start, end = share_of(visible.start, visible.end, tl.program_id(1), splits, BQ)
     for member in range(group):
         h = kv_head * group + member
         head = head_of(F, batch, h, queries.length, keys.length)
-        for q0 in range(visible.start // BQ * BQ, visible.end, BQ):
+        for q0 in range(start, end, BQ):
             q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
             offset, delta = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
             dots = tl.dot(k, q.T, input_precision=F.precision)
@@ -120,9 +131,9 @@ def dkv_kernel(
                 d_dots = modify_scores_gradient(d_scores, F, capped)
                 dk = tl.dot(d_dots.to(q.dtype), q, dk, input_precision=F.precision)
     if DK is not None:
-        store_tile(DK, keys, kv_head, k0, dk * F.scale)
+        store_tile(DK, keys, _head_of_part(kv_head, splits), k0, dk * F.scale)
     if DValues is not None:
-        store_tile(DValues, keys, kv_head, k0, dv if F.seed is None else dv * F.keep_scale)
+        store_tile(DValues, keys, _head_of_part(kv_head, splits), k0, dv if F.seed is None else dv * F.keep_scale)
 
 
 def backward(
@@ -130,14 +141,15 @@ def backward(
 ) -> Gradients:
     q, k, v, lse = tensors.q, tensors.k, tensors.v, saved.lse
     assert lse is not None
-    config, launch, device = prepared.configs.dense(problem), prepared.launcher.launch, q.get_device()
-    tile, batch, heads = config.dq.tile, problem.batch, problem.heads
-    dq, dk, dv = new_like(q), new_like(k), new_like(v)
+    (tile, q_splits, _, _), (dkv_tile, k_splits, _, _), dv_tile = prepared.configs.backward(problem)
+    launcher, device, batch, heads = prepared.launcher, q.get_device(), problem.batch, problem.heads
+    dq = new_parts(q, q_splits, torch.float32)
+    dk, dv = new_parts(k, k_splits, torch.float32), new_parts(v, k_splits, torch.float32)
     own, seq_q, seq_k = prepared.layouts, problem.seq_q, problem.seq_k
     (*operands, out_rows), layouts = rows_of((q, own.q), (k, own.k), (v, own.v), (d_out, own.out), (saved.out, own.out))
     rows_q, rows_k = (0, 0) if prepared.is_packed else (seq_q, seq_k)
-    dq_rows, dq_layout = own.q.result(dq, rows_q)
-    (dk_rows, dk_layout), (dv_rows, dv_layout) = own.k.result(dk, rows_k), own.v.result(dv, rows_k)
+    dq_rows, dq_layout = own.q.parts(dq, rows_q, q_splits)
+    (dk_rows, dk_layout), (dv_rows, dv_layout) = own.k.parts(dk, rows_k, k_splits), own.v.parts(dv, rows_k, k_splits)
     features, feature_traits = prepared.features.bind(problem, tensors)
     statistics = new_statistics(problem, features, tile.queries, lse)
     offsets_q, offsets_k = tensors.cu_seqlens_q, tensors.cu_seqlens_k
@@ -148,19 +160,20 @@ def backward(
 
     blocks = ceil_div(seq_q, tile.queries)
     sink_parts = lse.new_zeros(size=(batch, heads, blocks)) if problem.sinks_grad else None
-    lse_stride = rows_q or problem.tokens_q
-    arguments = *shared, out_rows, dq_rows, lse, d_lse, sink_parts, lse_stride, *widths, tile.queries, tile.keys
-    launch(dq_kernel, (blocks * batch * heads, 1, 1), arguments, device, variant, tile)
+    arguments = (
+        *shared, out_rows, dq_rows, lse, d_lse, sink_parts, rows_q or problem.tokens_q,
+        q_splits if q_splits > 1 else None, *widths, tile.queries, tile.keys,
+    )  # fmt: skip
+    launcher.launch(dq_kernel, (blocks * batch * heads, q_splits, 1), arguments, device, variant, tile)
 
-    launches: Any = ((config.dkv.tile, dk_rows, dv_rows),)
-    if config.dv:
-        launches = (config.dkv.tile, dk_rows, None), (config.dv.tile, None, dv_rows)
+    launches: Any = ((dkv_tile, dk_rows, dv_rows),)
+    if dv_tile:
+        launches = (dkv_tile, dk_rows, None), (dv_tile, None, dv_rows)
     for tile, dk_part, dv_part in launches:
-        grid = ceil_div(seq_k, tile.keys) * batch * problem.kv_heads, 1, 1
-        arguments = *shared, dk_part, dv_part, *widths, tile.queries, tile.keys
-        launch(dkv_kernel, grid, arguments, device, (variant, dk_part is None, dv_part is None), tile)
+        grid = ceil_div(seq_k, tile.keys) * batch * problem.kv_heads, k_splits, 1
+        arguments = *shared, dk_part, dv_part, k_splits if k_splits > 1 else None, *widths, tile.queries, tile.keys
+        launcher.launch(dkv_kernel, grid, arguments, device, (variant, dk_part is None, dv_part is None), tile)
 
-    d_bias = None
-    if problem.bias_grad:
-        d_bias = bias_gradient(prepared, problem, (*operands, statistics, features), variant, config.bias.tile)
+    (dq,), (dk, dv) = sum_splits(launcher, (dq,), (q,), q_splits), sum_splits(launcher, (dk, dv), (k, v), k_splits)
+    d_bias = bias_gradient(prepared, problem, (*operands, statistics, features), variant) if problem.bias_grad else None
     return Gradients(dq, dk, dv, d_bias, None if sink_parts is None else sink_parts.sum((0, 2)))

@@ -1,6 +1,7 @@
 """The gradient of a bias. Each program owns a tile of it and sums over the axes that broadcast, in a fixed order.
 
-That repeats two of the backward pass's products, but needs no atomics and no tensor the size of the scores.
+That repeats two of the backward pass's products, but needs no atomics and no tensor the size of the scores. A small
+bias that thousands of windows share has too few tiles to fill the GPU, so there the sum is split, and torch ends it.
 """
 
 from collections.abc import Hashable
@@ -19,10 +20,10 @@ from ..common.large_lse import subtract_peaks
 from ..common.launch import ceil_div
 from ..common.scores import head_of, load_bias, modify_scores
 from ..common.softmax import weights_from
-from ..common.tiles import Tile
 from ..common.visibility import hide_keys, key_bounds, live_span, load_keys, visible_keys
 from .gradient_steps import Statistics, load_peaks, load_statistics, score_gradients
 from .prepared import Prepared
+from .split_kv import share_of
 
 
 @triton.jit
@@ -56,7 +57,8 @@ def bias_gradient_kernel(
     owner = head_of(F, own_batch, own_head, seq_q, seq_k)
     bias = load_bias(F, owner, own_q * BQ, own_k * BK, rows[:, None], columns[None, :])  # the same at every step
     total = tl.zeros([BQ, BK], tl.float32)
-    for step in range(steps):
+    first, last = share_of(zero, steps, tl.program_id(1), tl.num_programs(1), 1)
+    for step in range(first, last):
         k_block, rest = _take(zero + step, k_blocks, own_k, SUM_KEYS)
         q_block, rest = _take(rest, q_blocks, own_q, SUM_QUERIES)
         h, rest = _take(rest, heads, own_head, SUM_HEADS)
@@ -84,13 +86,12 @@ def bias_gradient_kernel(
     height, width = 1 if SUM_QUERIES else seq_q, 1 if SUM_KEYS else seq_k
     row = own_q * BQ + tl.arange(0, total.shape[0])[:, None]
     column = own_k * BK + tl.arange(0, total.shape[1])[None, :]
-    pointers = DBias + (tl.cast(plane, tl.int64) * height + row) * width + column
+    planes = tl.num_programs(0) // ((1 if SUM_QUERIES else q_blocks) * (1 if SUM_KEYS else k_blocks))
+    pointers = DBias + ((tl.cast(tl.program_id(1), tl.int64) * planes + plane) * height + row) * width + column
     tl.store(pointers, total.to(DBias.dtype.element_ty), mask=(row < height) & (column < width))
 
 
-def bias_gradient(
-    prepared: Prepared, problem: Problem, operands: tuple[Any, ...], variant: Hashable, tile: Tile
-) -> Tensor:
+def bias_gradient(prepared: Prepared, problem: Problem, operands: tuple[Any, ...], variant: Hashable) -> Tensor:
     """`operands` are the kernel's arguments up to its features, and `variant` covers them."""
     assert problem.bias_shape is not None
     batch, heads, seq_q, seq_k = problem.batch, problem.heads, problem.seq_q, problem.seq_k
@@ -99,13 +100,17 @@ def bias_gradient(
     if is_partial:  # a row or column has too few tiles to fill the GPU, so torch sums over batch and heads
         own_batch, own_heads = batch, heads
     summed = own_batch < batch, own_heads < heads, own_queries < seq_q, own_keys < seq_k
-    q, dtype = operands[0].pointer, torch.float32 if is_partial else problem.bias_dtype
-    d_bias = q.new_empty(size=(own_batch, own_heads, own_queries, own_keys), dtype=dtype)
+    tile = prepared.configs.bias_tile(problem)
     programs = own_batch * own_heads * ceil_div(own_queries, tile.queries) * ceil_div(own_keys, tile.keys)
     steps = batch * heads * ceil_div(seq_q, tile.queries) * ceil_div(seq_k, tile.keys) // programs
+    splits = prepared.configs.splits(tile, programs, steps * tile.keys)
+    q, is_whole = operands[0].pointer, splits == 1 and not is_partial
+    size, dtype = (own_batch, own_heads, own_queries, own_keys), problem.bias_dtype if is_whole else torch.float32
+    d_bias = q.new_empty(size=size if is_whole else (splits, *size), dtype=dtype)
     arguments = (
         *operands, d_bias, seq_q, seq_k, heads, prepared.group, steps, *summed, prepared.width, prepared.value_width,
         tile.queries, tile.keys,
     )  # fmt: skip
-    prepared.launcher.launch(bias_gradient_kernel, (programs, 1, 1), arguments, q.get_device(), (variant, summed), tile)
-    return d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype) if is_partial else d_bias
+    grid, variant = (programs, splits, 1), (variant, summed, is_whole)
+    prepared.launcher.launch(bias_gradient_kernel, grid, arguments, q.get_device(), variant, tile)
+    return d_bias if is_whole else d_bias.sum_to_size(problem.bias_shape).to(problem.bias_dtype)

@@ -1,54 +1,95 @@
 """Choosing the KernelConfig of each portable kernel. The tiles come from configs/tiles.toml."""
 
-from typing import NamedTuple
-
 from attnhub.plugin import Problem
 
 from ..common.config import KernelConfig
-from ..common.launch import ceil_div, padded
+from ..common.launch import ceil_div, new_tuple, padded
 from ..common.tiles import Family, Tile, Tiles, is_short
 
 MAX_SPLITS = 128
 MIN_SPLIT_KEYS = 256
 _SHORT_CACHE, _LONG_CACHE = 1024, 4096  # keys
 
-
-class DenseConfigs(NamedTuple):
-    """Those of a dense or packed call's kernels."""
-
-    forward: KernelConfig[Tile]
-    dq: KernelConfig[Tile]
-    dkv: KernelConfig[Tile]
-    bias: KernelConfig[Tile]
-    dv: KernelConfig[Tile] | None  # if dV has a launch of its own
-    columns: int  # of the output, in one program
-    parts: int  # programs that share a row of the output
+# Dense and packed calls. A smaller tile costs a build, and splits cost a launch too, so neither is for short kernels.
+_SMALL = 64  # the longest sequence that gets a smaller tile
+_MANY_BLOCKS = 16  # of _SMALL x _SMALL scores, for each SM
+_MIN_SPLIT_LENGTH = 1024  # the keys, or queries, that a program walks
+_BUSY_WARPS = 16  # on an SM
 
 
 class Configs:
     """The configs of a prepared problem. Each call's own sizes choose among them."""
 
     def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
-        self._num_sms = num_sms
+        self._num_sms, self._group = num_sms, problem.heads // problem.kv_heads
         self._rows = family.row_for(problem, short=False), family.row_for(problem, short=True)
-        self._dense = [_dense_configs(problem, row) for row in self._rows]
+        self._columns = [min(row.columns, padded(problem.dim_v)) for row in self._rows]
         self._streaming = [row.for_pages() if problem.page_size else row.decode for row in self._rows]
 
-    def dense(self, problem: Problem) -> DenseConfigs:
-        return self._dense[is_short(problem)]
+    def forward(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
+        """The config, and the columns of the output in one program."""
+        at = is_short(problem)
+        return self._by_queries(problem, self._rows[at].forward), self._columns[at]
+
+    def backward(self, problem: Problem) -> tuple[KernelConfig[Tile], KernelConfig[Tile], Tile | None]:
+        """The configs for dQ and for dK and dV, and the tile for dV if that has a launch of its own."""
+        row = self._rows[is_short(problem)]
+        dv = row.dv and self._by_keys(problem, row.dv).tile
+        return self._by_queries(problem, row.dq), self._by_keys(problem, row.dkv), dv
+
+    def bias_tile(self, problem: Problem) -> Tile:
+        tile = self._rows[is_short(problem)].bias
+        return self._fitted(problem, tile, owns_keys=False)._replace(stages=tile.stages)
 
     def decode(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
         """The config of a cache call, and the columns of the output in one program."""
         at = is_short(problem)
-        return _decode_config(problem, self._rows[at], self._streaming[at], self._num_sms), self._dense[at].columns
+        return _decode_config(problem, self._rows[at], self._streaming[at], self._num_sms), self._columns[at]
+
+    def splits(self, tile: Tile, programs: int, length: int) -> int:
+        """Into how many parts to cut the `length` that each program walks, so that together they fill the GPU."""
+        return min(_BUSY_WARPS * self._num_sms // (tile.warps * programs), length // _MIN_SPLIT_LENGTH, MAX_SPLITS) or 1
+
+    def _by_queries(self, problem: Problem, tile: Tile) -> KernelConfig[Tile]:
+        tile, splits = self._fitted(problem, tile, owns_keys=False), 1
+        if problem.seq_k >= 2 * _MIN_SPLIT_LENGTH:
+            programs = problem.heads * _blocks(problem, problem.seq_q, problem.tokens_q, tile.queries)
+            splits = self.splits(tile, programs, _reach(problem, problem.seq_k, tile.queries))
+        return new_tuple(KernelConfig, (tile, splits, 0, False))
+
+    def _by_keys(self, problem: Problem, tile: Tile) -> KernelConfig[Tile]:
+        tile, splits = self._fitted(problem, tile, owns_keys=True), 1
+        if problem.seq_q * self._group >= 2 * _MIN_SPLIT_LENGTH:
+            programs = problem.kv_heads * _blocks(problem, problem.seq_k, problem.tokens_k, tile.keys)
+            queries = _reach(problem, problem.seq_q, tile.keys)
+            splits = min(self.splits(tile, programs, queries * self._group), ceil_div(queries, tile.queries))
+        return new_tuple(KernelConfig, (tile, splits, 0, False))
+
+    def _fitted(self, problem: Problem, tile: Tile, owns_keys: bool) -> Tile:
+        """The tile, cut down to short sequences. One of 16 tokens takes a single warp, so an SM runs dozens at once."""
+        seq_q, seq_k = problem.seq_q, problem.seq_k
+        if seq_q > _SMALL < seq_k:
+            return tile
+        blocks = problem.batch * problem.heads * ceil_div(seq_q, _SMALL) * ceil_div(seq_k, _SMALL)
+        if blocks < _MANY_BLOCKS * self._num_sms:
+            return tile
+        queries, keys = min(tile.queries, padded(seq_q)), min(tile.keys, padded(seq_k))
+        warps = tile.warps * keys // tile.keys if owns_keys else tile.warps * queries // tile.queries
+        if seq_q <= queries if owns_keys else seq_k <= keys:  # its loop has one step
+            return Tile(queries, keys, warps or 1, 1)
+        return Tile(queries, keys, max(warps, min(tile.warps, 4)), tile.stages, tile.registers)
 
 
-def _dense_configs(problem: Problem, row: Tiles) -> DenseConfigs:
-    columns = min(row.columns, padded(problem.dim_v))
-    return DenseConfigs(
-        KernelConfig(row.forward), KernelConfig(row.dq), KernelConfig(row.dkv), KernelConfig(row.bias),
-        KernelConfig(row.dv) if row.dv else None, columns, ceil_div(problem.dim_v, columns),
-    )  # fmt: skip
+def _blocks(problem: Problem, seq: int, tokens: int, block: int) -> int:
+    """Those that hold any token. A packed call's lengths are on the GPU, so for it this is an upper bound."""
+    return min(problem.batch * ceil_div(seq, block), tokens // block + problem.batch)
+
+
+def _reach(problem: Problem, length: int, block: int) -> int:
+    """How much of the other axis, of this length, a block can see."""
+    if problem.left is None:
+        return length
+    return min(length, problem.left + block + (problem.seq_q if problem.right is None else problem.right))
 
 
 def _decode_config(problem: Problem, row: Tiles, streaming: Tile, num_sms: int) -> KernelConfig[Tile]:

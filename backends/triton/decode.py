@@ -4,14 +4,13 @@ The rows of a tile are the tokens of a sequence times the query heads that share
 Lengths are read on the GPU and the grid depends only on shapes, so a CUDA graph replays while the lengths change.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from attnhub.call.faults import REPORTED_LENGTH, fault_flags
 from attnhub.plugin import CacheTensors, Forward, Problem
 
-from ..common.access import Rows, Span, head_pointer, lse_offset, new_lse, new_output, rows_of, span_of
+from ..common.access import NO_LSE, Rows, Span, head_pointer, lse_offset, new_lse, new_output, rows_of, span_of
 from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
 from ..common.paging import (
@@ -28,10 +27,11 @@ from ..common.paging import (
     slot_pointers,
 )
 from ..common.scores import head_of, modify_scores
-from ..common.softmax import LOWEST, lowest_score, softmax_end, softmax_step
+from ..common.softmax import lowest_score, softmax_step, softmax_totals
 from ..common.visibility import hide_keys, visible_keys
-from .config import MAX_SPLITS, MIN_SPLIT_KEYS
+from .config import MIN_SPLIT_KEYS
 from .prepared import Prepared
+from .split_kv import merge, new_output_parts, share_of, store_part
 
 _MIN_SPLIT_KEYS = tl.constexpr(MIN_SPLIT_KEYS)
 SORT_GROUP = tl.constexpr(64)
@@ -73,7 +73,6 @@ def decode_kernel(
     lse_stride: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
     SORT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With split-KV, `Parts` receives the output of each row and split, and after them all their LSEs."""
     blocks = tl.cdiv(max_seqlen_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, rest = rest % splits, rest // splits
@@ -92,10 +91,7 @@ def decode_kernel(
     head = head_of(F, batch, h[:, None], queries.length, keys)
     last_token = tl.minimum((r0 + BQ - 1) // GROUP, queries.length - 1)
     visible = visible_keys(F, batch, keys, head.shift + token, head.shift + r0 // GROUP, head.shift + last_token)
-    start = visible.start // BK * BK
-    share = tl.cdiv(tl.maximum(tl.cdiv(visible.end - start, splits), _MIN_SPLIT_KEYS), BK) * BK
-    start += split * share
-    end = tl.minimum(start + share, visible.end)
+    start, end = share_of(visible.start, visible.end, split, splits, BK, _MIN_SPLIT_KEYS)
 
     own_rows = Span(batch, queries.first + token, queries.length)
     columns = tl.arange(0, D)[None, :]
@@ -120,41 +116,17 @@ def decode_kernel(
     sink = None
     if F.sinks is not None:  # it joins the first split only
         sink = tl.where(split == 0, tl.load(F.sinks + h), float("-inf"))
-    factor, lse = softmax_end(row_max, tl.where(is_bad, float("nan"), row_sum), F.softmax_scale, sink)
+    factor, peak, total = softmax_totals(row_max, tl.where(is_bad, float("nan"), row_sum), F.softmax_scale, sink)
     out *= factor[:, None]
-    columns = column + tl.arange(0, DV)[None, :]
-    inside, at = exists[:, None] & (columns < Out.width), lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride)
+    at = lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride) + token
     if Parts is None:
+        columns = column + tl.arange(0, DV)[None, :]
+        inside = exists[:, None] & (columns < Out.width)
         tl.store(head_pointer(Out, own_rows, h)[:, None] + columns, out.to(q.dtype), mask=inside)
-        tl.store(Lse + at + token, lse, mask=exists & (column == 0))
+        tl.store(Lse + at, peak + tl.log(total), mask=exists & (column == 0) & (lse_stride != 0))
     else:
-        part = (at + token) * splits + split
         all_rows = tl.cast(lse_stride, tl.int64) * kv_heads * GROUP * (batches if Offsets is None else 1)
-        tl.store(Parts + part[:, None] * Out.width + columns, out, mask=inside)
-        tl.store(Parts + all_rows * splits * Out.width + part, lse, mask=exists & (column == 0))
-
-
-@triton.jit(do_not_specialize=["heads", "splits", "lse_stride"])
-def merge_kernel(
-    Parts: tl.tensor, Out: Rows, Lse: tl.tensor, heads: tl.tensor, splits: tl.tensor, lse_stride: tl.tensor,
-    SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program merges some columns of one row. Rows are numbered as in the LSE."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    parts, exists = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
-    PartLse = Parts + tl.num_programs(0).to(tl.int64) * splits * Out.width
-    lses = tl.load(PartLse + parts, mask=exists, other=float("-inf"))
-    inside = exists[:, None] & (columns < Out.width)[None, :]
-    outs = tl.load(Parts + parts[:, None] * Out.width + columns[None, :], mask=inside, other=0.0)
-    row_max = tl.maximum(tl.max(lses, 0), LOWEST)
-    weights = tl.exp(lses - row_max)
-    row_sum = tl.sum(weights, 0)
-    out = tl.sum(outs * weights[:, None], 0) / tl.where(row_sum == 0, 1.0, row_sum)
-    token = Span(row // lse_stride // heads, row % lse_stride, 1)
-    pointers = head_pointer(Out, token, row // lse_stride % heads) + columns
-    tl.store(pointers, out.to(Out.pointer.dtype.element_ty), mask=columns < Out.width)
-    if Lse is not None:
-        tl.store(Lse + row, row_max + tl.log(row_sum), mask=tl.program_id(1) == 0)
+        store_part(Parts, at * splits + split, all_rows * splits, exists, column, out, peak, total, Out.width)
 
 
 def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forward:
@@ -162,25 +134,23 @@ def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forwa
     cache_arguments, cache_variant = cache = bind_cache(tensors, prepared.layouts)
     q = prepared.appender.append(problem, tensors, cache) if prepared.appender else tensors.q
     (tile, splits, longest_first, _), columns = prepared.configs.decode(problem)
-    launch, device = prepared.launcher.launch, q.get_device()
-    batch, seq_q, dim_v = problem.batch, problem.seq_q, problem.dim_v
-    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse or splits == 1 else None
-    rows, sort = problem.tokens_q * problem.heads, longest_first > 0
-    parts = q.new_empty(size=(rows * splits * (dim_v + 1),), dtype=torch.float32) if splits > 1 else None
+    batch, seq_q, sort = problem.batch, problem.seq_q, longest_first > 0
+    out, lse = new_output(problem, q), new_lse(problem, q) if prepared.needs_lse else None
+    parts = new_output_parts(problem, q, splits) if splits > 1 else None
     (q_rows,), q_layout = rows_of((q, prepared.layouts.q))
-    out_rows, out_layout = prepared.layouts.out.result(out, 0 if prepared.is_packed else seq_q)
+    out_rows, out_layout = result = prepared.layouts.out.result(out, 0 if prepared.is_packed else seq_q)
     features, feature_traits = prepared.features.bind_cache(tensors)
     lse_stride = problem.tokens_q if prepared.is_packed else seq_q
+    own_lse, own_stride = NO_LSE if lse is None and parts is None else (lse, lse_stride)
     arguments = (
-        *cache_arguments, q_rows, features, out_rows, lse, parts, fault_flags(q.is_cuda), seq_q, new_tokens(tensors),
-        problem.kv_heads, splits, batch, lse_stride, prepared.group, prepared.width, columns, tile.queries, tile.keys,
-        sort,
+        *cache_arguments, q_rows, features, out_rows, own_lse, parts, fault_flags(q.is_cuda), seq_q,
+        new_tokens(tensors), problem.kv_heads, splits, batch, own_stride, prepared.group, prepared.width, columns,
+        tile.queries, tile.keys, sort,
     )  # fmt: skip
     programs = batch * ceil_div(seq_q * prepared.group, tile.queries) * splits * problem.kv_heads
     variant = cache_variant, q_layout, out_layout, feature_traits, splits > 1, columns, sort
-    launch(decode_kernel, (programs, ceil_div(dim_v, columns), 1), arguments, device, variant, tile)
-    if splits > 1:
-        most, width = (8, 128) if splits <= 8 else (32, 64) if splits <= 32 else (MAX_SPLITS, 32)
-        merged = parts, out_rows, lse, problem.heads, splits, lse_stride, most, width
-        launch(merge_kernel, (rows, ceil_div(dim_v, width), 1), merged, device, (out_layout, most), warps=1)
-    return new_tuple(Forward, (out, lse if prepared.needs_lse else None, ()))
+    grid = programs, ceil_div(problem.dim_v, columns), 1
+    prepared.launcher.launch(decode_kernel, grid, arguments, q.get_device(), variant, tile)
+    if parts is not None:
+        merge(prepared.launcher, problem, parts, splits, result, lse, lse_stride)
+    return new_tuple(Forward, (out, lse, ()))

@@ -157,6 +157,12 @@ def test_shared_memory_alone_keeps_paged_decoding_to_two_programs_an_sm(compiler
     assert SHARED_MEMORY["sm_90"] * 1024 // shared == 2
 
 
+@pytest.mark.parametrize(("length", "scores"), [(1024, "bias"), (1001, "bias"), (1001, "mask")])
+def test_a_bias_or_mask_of_any_length_leaves_one_softmax_and_overlapping_products(compiler, length, scores):
+    case = replace(BARE, queries=(length,), **{scores: "qk"})
+    assert compiler(compile_ahead.forward_flaws, case) == (False, 2)  # a maximum and a sum
+
+
 # The bytes of stack that each kernel may spill to, by the wider head dim: the most that Triton 3.6 or 3.9 takes. Any
 # other kernel may spill nothing.
 SPILLS = {

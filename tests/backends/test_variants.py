@@ -16,7 +16,7 @@ PACKED = replace(GQA, call="packed", dim=128, deterministic=True)
 STEP = Case("cache", heads=8, kv_heads=2, dim=128, causal=True, append=True)
 PAGED = replace(STEP, page_size=16, rotary="halves", cache_starts=True, alibi="h", sinks=True)
 
-TRAINING = {"forward_kernel", "dq_kernel", "dkv_kernel"}
+TRAINING = {"forward_kernel", "merge_kernel", "dq_kernel", "dkv_kernel", "sum_splits_kernel"}
 DECODING = {"append_kernel", "decode_kernel", "merge_kernel"}
 NARROW = {"forward_kernel", "preprocess_kernel", "backward_kernel", "postprocess_kernel"}
 WIDE = {"forward_kernel", "preprocess_kernel", "wide_queries_kernel", "wide_keys_kernel"}
@@ -24,7 +24,7 @@ WIDE = {"forward_kernel", "preprocess_kernel", "wide_queries_kernel", "wide_keys
 CASES = {
     "plain": ("triton-cuda", Case(heads=1, dim=32, dim_v=24, scale=0.3), TRAINING),
     "float32": ("triton-cuda", replace(GQA, dtype=torch.float32), TRAINING),
-    "featured": ("triton-cuda", replace(FEATURED, dropout_p=0.1), TRAINING),
+    "featured": ("triton-cuda", replace(FEATURED, dropout_p=0.1), TRAINING - {"merge_kernel"}),
     "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | {"bias_gradient_kernel"}),
     "packed-wide": ("triton-cuda", replace(PACKED, dim=256), TRAINING),
     "step": ("triton-cuda", STEP, DECODING),

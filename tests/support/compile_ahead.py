@@ -196,6 +196,14 @@ def build(name, architecture, case):
     return rows
 
 
+def forward_flaws(case):
+    """Of the portable forward kernel on Hopper: whether its products are serialised, and its reductions of a tile."""
+    with compiling_for("sm_90") as built:
+        launch_case(make_backend("triton-cuda", "sm_90"), case, backward=False)
+    [kernel] = built
+    return is_serialised(kernel), kernel.asm["ttgir"].count('"tt.reduce"')
+
+
 def try_toolchain(architecture):
     """Why Triton cannot build for the architecture, if it cannot, and what it printed."""
     from attnhub.backends.common.toolchain import require_toolchain
