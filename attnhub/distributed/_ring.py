@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub.call.check_calls import check_keywords
 from attnhub.call.check_tensors import statistics_dtype
 from attnhub.call.inputs import CheckedCall, Options, Tensors
 from attnhub.call.problem import Problem
-from attnhub.distributed._agreement import agreement, compare_values, terms_of
-from attnhub.distributed._blocks import Block, Geometry
+from attnhub.distributed._agreement import agreement, compare_values
+from attnhub.distributed._blocks import Block, Geometry, ring_steps
+from attnhub.distributed._call import check_shards
+from attnhub.distributed._documents import Offsets, longest, on_device
 from attnhub.distributed._ranks import Group, Handover, Ranks, ranks_of
-from attnhub.distributed._sharding import Order, check_shard
+from attnhub.distributed._sharding import Order
 from attnhub.plugin import Forward
-from attnhub.routing.backend_scope import choice_in_force
 from attnhub.runtime.plan import Plan
 from attnhub.runtime.plan_cache import plan_for_checked
 
@@ -28,6 +28,7 @@ def ring_attention(
     group: Group = None,
     *,
     order: Order,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: Sequence[int | None] | None = None,
@@ -47,7 +48,10 @@ def ring_attention(
         k: (B, Sk / ranks, Hk, D), where Hk divides H.
         v: (B, Sk / ranks, Hk, Dv).
         group: A process group, a 1-D DeviceMesh, or None for all ranks.
-        order: How the sequence was split, as for `shard_sequence`. "zigzag" balances causal attention.
+        order: How the sequence was split, as for `shard_sequence`. "zigzag" balances causal attention, and
+            "striped" does so for packed documents too.
+        cu_seqlens: For packed documents, their offsets in the whole batch, from 0 to the tokens of all ranks: a list
+            or a CPU tensor. q, k, v and the output then have no B axis, as in `varlen_attention`.
 
     Returns:
         The output for this rank's queries, (B, Sq / ranks, H, Dv).
@@ -57,43 +61,54 @@ def ring_attention(
     """
     ranks = ranks_of(group)
     with agreement("ring_attention", ranks, q) as terms:
-        _, tensors, options = check_keywords(
-            "dense", choice_in_force(backend), q=q, k=k, v=v, causal=causal, scale=scale, window=window,
+        (_, tensors, options), documents = check_shards(
+            terms, ranks, order, cu_seqlens, backend, q=q, k=k, v=v, causal=causal, scale=scale, window=window,
             softcap=softcap, sinks=sinks, key_range=key_range, deterministic=deterministic, return_lse="detached",
         )  # fmt: skip
-        terms |= terms_of(tensors, options) | {"order": order}
-        check_shard("q", q.shape[1], order)
-        check_shard("k", k.shape[1], order)
-        steps = _plan(tensors, options, order, ranks)
+        steps = _plan(tensors, options, order, documents, ranks)
     q = compare_values(tensors.q, tensors, ranks)
-    return _Ring.apply(ranks, steps, q, tensors.k, tensors.v, tensors.sinks, tensors.key_start, tensors.key_end)
+    out = _Ring.apply(ranks, steps, q, tensors.k, tensors.v, tensors.sinks, tensors.key_start, tensors.key_end)
+    return out.squeeze(0) if documents else out
 
 
 class _Call(NamedTuple):
     block: Block
+    offsets: Sequence[Tensor]  # the block's, on the device
     plan: Plan
     problem: Problem
 
 
-def _plan(tensors: Tensors, options: Options, order: Order, ranks: Ranks) -> list[list[_Call]]:
+def _plan(
+    tensors: Tensors, options: Options, order: Order, documents: Offsets | None, ranks: Ranks
+) -> list[list[_Call]]:
     """The calls of each step. Raises if no backend serves one, so that this happens before anything is sent."""
     q, k, v = (x.detach() for x in tensors[:3])
     bounds = tensors.key_start, tensors.key_end
     hides_keys = any(bound is not None for bound in bounds)
-    geometry = Geometry(order, ranks.size, q.shape[1], k.shape[1], options["left"], options["right"], hides_keys)
+    window = options["left"], options["right"]
+    geometry = Geometry(order, ranks.size, q.shape[1], k.shape[1], *window, hides_keys, documents)
 
     def call_of(block: Block) -> _Call:
         own = options | {"left": block.left, "right": block.right, "sinks_grad": False, "partial_keys": True}
-        operands = _operands(block._replace(first_key=0), q, k, v, bounds)
-        return _Call(block, *plan_for_checked(CheckedCall("dense", operands, own)))
+        own["max_seqlen_q"], own["max_seqlen_k"] = map(longest, block.offsets) if block.offsets else (None, None)
+        # Equal offsets become one tensor, which admits more backends.
+        copies = {side: on_device(side, q.device) for side in set(block.offsets or ())}
+        offsets = [copies[side] for side in block.offsets or ()]
+        operands = _operands(block._replace(first_key=0, stride=1), offsets, q, k, v, bounds)
+        return _Call(block, offsets, *plan_for_checked(CheckedCall("packed" if offsets else "dense", operands, own)))
 
-    sources = [(ranks.rank - step) % ranks.size for step in range(ranks.size)]
-    return [[call_of(block) for block in geometry.blocks(ranks.rank, source)] for source in sources]
+    return [[call_of(block) for block in blocks] for blocks in ring_steps(geometry, ranks.rank)]
 
 
-def _operands(block: Block, q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[Tensor | None]) -> Tensors:
-    start, end = (x if x is None or not block.first_key else x.clamp(min=0) - block.first_key for x in bounds)
-    return Tensors(q[:, block.queries], k[:, block.keys], v[:, block.keys], key_start=start, key_end=end)
+def _operands(
+    block: Block, offsets: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, bounds: Sequence[Tensor | None]
+) -> Tensors:
+    q, k, v = q[block.batch, block.queries], k[block.batch, block.keys], v[block.batch, block.keys]
+    if offsets:
+        return Tensors(q, k, v, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1])
+    if block.first_key or block.stride > 1:  # count the block's keys before each bound
+        bounds = [x if x is None else -((block.first_key - x.clamp(min=0)) // block.stride) for x in bounds]
+    return Tensors(q, k, v, key_start=bounds[0], key_end=bounds[1])
 
 
 def _visiting(k: Tensor, v: Tensor, ranks: Ranks) -> Iterator[list[Tensor]]:
@@ -119,10 +134,11 @@ class _Ring(torch.autograd.Function):
             lse.copy_(sinks[:, None])
         ctx.ranks, ctx.steps = ranks, [[] for _ in steps]
         for calls, served, (keys, values) in zip(steps, ctx.steps, _visiting(k, v, ranks), strict=True):
-            for block, plan, problem in calls:
-                part, part_lse, _, plan = plan.forward(problem, _operands(block, q, keys, values, bounds))
-                _merge_into(out[:, block.queries], lse[..., block.queries], Forward(part, part_lse))
-                served.append(_Call(block, plan, problem))
+            for block, offsets, plan, problem in calls:
+                part, part_lse, _, plan = plan.forward(problem, _operands(block, offsets, q, keys, values, bounds))
+                rows = block.queries
+                _merge_into(out[block.batch, rows], lse[block.batch, :, rows], Forward(part, part_lse))
+                served.append(_Call(block, offsets, plan, problem))
         out = out.to(q.dtype)
         ctx.save_for_backward(q, k, v, out, lse, sinks, *bounds)
         return out
@@ -137,12 +153,12 @@ class _Ring(torch.autograd.Function):
         handover = None
         for served, (keys, values) in zip(ctx.steps, _visiting(k, v, ctx.ranks), strict=True):
             shares = []
-            for block, plan, problem in served:
-                rows = block.queries
-                saved = Forward(out[:, rows].contiguous(), lse[..., rows].contiguous())
-                operands = _operands(block, q, keys, values, bounds)
-                gradients = plan.backward(problem, operands, saved, d_out[:, rows], None)
-                dq[:, rows].add_(gradients.q)
+            for block, offsets, plan, problem in served:
+                batch, rows = block.batch, block.queries
+                saved = Forward(out[batch, rows].contiguous(), lse[batch, :, rows].contiguous())
+                operands = _operands(block, offsets, q, keys, values, bounds)
+                gradients = plan.backward(problem, operands, saved, d_out[batch, rows], None)
+                dq[batch, rows].add_(gradients.q)
                 shares.append((block.keys, gradients.k, gradients.v))
             # A shard's gradients follow it one step behind, so they too travel during the work above.
             dk, dv = sums if handover is None else handover.wait()

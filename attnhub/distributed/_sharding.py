@@ -10,7 +10,7 @@ from attnhub.call import check_tensors as check
 from attnhub.distributed._agreement import agreement
 from attnhub.distributed._ranks import Group, all_to_all, ranks_of
 
-Order = Literal["contiguous", "zigzag"]
+Order = Literal["contiguous", "zigzag", "striped"]
 
 
 def shard_sequence(x: Tensor, group: Group = None, *, order: Order, dim: int = 1) -> Tensor:
@@ -20,7 +20,8 @@ def shard_sequence(x: Tensor, group: Group = None, *, order: Order, dim: int = 1
         x: Anything with a sequence axis: token ids, position ids, labels, hidden states.
         group: A process group, a 1-D DeviceMesh, or None for all ranks.
         order: With N ranks, "contiguous" gives rank r the r-th of N equal chunks. "zigzag" gives it the r-th and the
-            r-th last of 2N, so that under a causal mask all ranks have the same work.
+            r-th last of 2N, so that under a causal mask all ranks have the same work. "striped" gives it tokens r,
+            r + N, r + 2N and so on, which also evens out packed documents.
         dim: The sequence axis.
     """
     ranks, dim = ranks_of(group), _axis(x, dim)
@@ -30,7 +31,7 @@ def shard_sequence(x: Tensor, group: Group = None, *, order: Order, dim: int = 1
             f"x has {x.shape[dim]} tokens on axis {dim}, but order={order!r} on {ranks.size} ranks needs a multiple "
             f"of {chunks}: pad the sequence"
         )
-    pieces = x.unflatten(dim, (chunks, x.shape[dim] // chunks)).unbind(dim)
+    pieces = _cut(x, chunks, order, dim)
     return torch.cat([pieces[chunk] for chunk in chunks_of(order, ranks.rank, ranks.size)], dim)
 
 
@@ -51,12 +52,12 @@ def gather_sequence(x: Tensor, group: Group = None, *, order: Order, dim: int = 
 
 
 def chunks_of(order: Order, rank: int, size: int) -> tuple[int, ...]:
-    """Which of a sequence's equal chunks a rank holds."""
-    if order == "contiguous":
+    """Which of a sequence's equal chunks a rank holds. Those of "striped" are interleaved."""
+    if order in ("contiguous", "striped"):
         return (rank,)
     if order == "zigzag":
         return rank, 2 * size - 1 - rank
-    raise ValueError(f'order must be "contiguous" or "zigzag", but is {scalars.shown(order)}')
+    raise ValueError(f'order must be "contiguous", "zigzag" or "striped", but is {scalars.shown(order)}')
 
 
 def check_shard(name: str, length: int, order: Order) -> None:
@@ -67,18 +68,27 @@ def check_shard(name: str, length: int, order: Order) -> None:
 def split(x: Tensor, size: int, order: Order, dim: int) -> Tensor:
     """The shards of all ranks, stacked on a new first axis."""
     dealt = _dealing(order, size)
-    pieces = x.unflatten(dim, (len(dealt), x.shape[dim] // len(dealt))).unbind(dim)
+    pieces = _cut(x, len(dealt), order, dim)
     stacked = torch.stack([pieces[chunk] for chunk in dealt]).unflatten(0, (size, len(dealt) // size))
     return stacked.movedim(1, dim + 1).flatten(dim + 1, dim + 2)
 
 
 def join(shards: Tensor, order: Order, dim: int) -> Tensor:
     """The inverse of `split`."""
+    if order == "striped":
+        return shards.movedim(0, dim + 1).flatten(dim, dim + 1).contiguous()
     dealt = _dealing(order, len(shards))
     each = len(dealt) // len(shards)
-    # Cut by unbind, whose gradient is one copy. Each slice's would be a whole tensor of zeros.
-    pieces = [piece for x in shards.unbind() for piece in x.unflatten(dim, (each, x.shape[dim] // each)).unbind(dim)]
+    pieces = [piece for x in shards.unbind() for piece in _cut(x, each, order, dim)]
     return torch.cat([pieces[dealt.index(chunk)] for chunk in range(len(dealt))], dim)
+
+
+def _cut(x: Tensor, chunks: int, order: Order, dim: int) -> tuple[Tensor, ...]:
+    """By unbind, whose gradient is one copy. Each slice's would be a whole tensor of zeros."""
+    length = x.shape[dim] // chunks
+    if order == "striped":
+        return x.unflatten(dim, (length, chunks)).unbind(dim + 1)
+    return x.unflatten(dim, (chunks, length)).unbind(dim)
 
 
 def _dealing(order: Order, size: int) -> list[int]:

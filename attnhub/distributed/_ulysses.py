@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnhub.api.attention import attention
-from attnhub.call.check_calls import check_keywords, describe
+from attnhub.api.attention import attention, varlen_attention
+from attnhub.call.check_calls import describe
 from attnhub.call.inputs import CheckedCall, Tensors
-from attnhub.distributed._agreement import agreement, compare_values, terms_of
+from attnhub.distributed._agreement import agreement, compare_values
+from attnhub.distributed._call import check_shards
 from attnhub.distributed._ranks import Group, Ranks, all_to_all, ranks_of
-from attnhub.distributed._sharding import Order, check_shard, join, split
+from attnhub.distributed._sharding import Order, join, split
 from attnhub.registry.targets import target_of
-from attnhub.routing.backend_scope import choice_in_force
 from attnhub.routing.router import Router
 
 
@@ -25,6 +26,7 @@ def ulysses_attention(
     group: Group = None,
     *,
     order: Order,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
     causal: bool = False,
     scale: float | None = None,
     window: Sequence[int | None] | None = None,
@@ -41,30 +43,33 @@ def ulysses_attention(
     """
     ranks = ranks_of(group)
     with agreement("ulysses_attention", ranks, q) as terms:
-        _, tensors, options = check_keywords(
-            "dense", choice_in_force(backend), q=q, k=k, v=v, causal=causal, scale=scale, window=window,
-            softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, key_range=key_range,
-            deterministic=deterministic,
+        (kind, tensors, options), documents = check_shards(
+            terms, ranks, order, cu_seqlens, backend, q=q, k=k, v=v, causal=causal, scale=scale, window=window,
+            softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, key_range=key_range, deterministic=deterministic,
         )  # fmt: skip
-        terms |= terms_of(tensors, options) | {"order": order}
-        check_shard("q", q.shape[1], order)
-        check_shard("k", k.shape[1], order)
         outgoing = [_by_head_group(x, ranks.size) for x in _with_divisible_heads(tensors, ranks.size)]
         own = tensors._replace(
             sinks=_own_heads(tensors.sinks, ranks), alibi_slopes=_own_heads(tensors.alibi_slopes, ranks)
         )
         # A rank that no backend serves must say so now, while the others still listen.
-        q, k, v = map(_shaped_as_joined, outgoing)
-        problem = describe(CheckedCall("dense", own._replace(q=q, k=k, v=v), options))
+        q, k, v = (x[0] if documents else x for x in map(_shaped_as_joined, outgoing))
+        problem = describe(CheckedCall(kind, own._replace(q=q, k=k, v=v), options))
         Router(problem, target_of(tensors.q.device), options["choice"], {}).route()
     outgoing[0] = compare_values(outgoing[0], tensors, ranks)
     q, k, v = (join(shards, order, 1) for shards in all_to_all(ranks, *outgoing))
-    out = attention(
-        q, k, v, causal=causal, scale=scale, window=window, softcap=softcap, alibi_slopes=own.alibi_slopes,
-        sinks=own.sinks, key_range=(own.key_start, own.key_end), deterministic=deterministic, backend=backend,
-    )  # fmt: skip
+    keywords: dict[str, Any] = {
+        "causal": causal, "scale": scale, "window": window, "softcap": softcap, "alibi_slopes": own.alibi_slopes,
+        "sinks": own.sinks, "deterministic": deterministic, "backend": backend,
+    }  # fmt: skip
+    if documents:
+        offsets, bound = own.cu_seqlens_q, options["max_seqlen_q"]
+        out = varlen_attention(q.squeeze(0), k.squeeze(0), v.squeeze(0), offsets, offsets, bound, bound, **keywords)
+        out = out[None]
+    else:
+        out = attention(q, k, v, key_range=(own.key_start, own.key_end), **keywords)
     (head_groups,) = all_to_all(ranks, split(out, ranks.size, order, 1))
-    return head_groups.movedim(0, 2).flatten(2, 3).contiguous()
+    out = head_groups.movedim(0, 2).flatten(2, 3).contiguous()
+    return out.squeeze(0) if documents else out
 
 
 def _with_divisible_heads(tensors: Tensors, size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,14 +1,7 @@
-"""Ring and Ulysses attention on 2 and 4 gloo ranks, against the oracle on the whole sequence.
+"""Ring and Ulysses attention on 2 and 4 gloo ranks, against the oracle on the whole sequence."""
 
-The ranks start once. A test hands them a function of this module, which each of them runs.
-"""
-
-import multiprocessing
-import os
-import sys
-import traceback
 import weakref
-from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -23,9 +16,9 @@ from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import find_fault
 from attnhub.distributed import _agreement, _ring, gather_sequence, ring_attention, shard_sequence, ulysses_attention
 
-TIMEOUT_S = 60
 METHODS = {"ring": ring_attention, "ulysses": ulysses_attention}
-ORDERS = ["contiguous", "zigzag"]
+ORDERS = ["contiguous", "zigzag", "striped"]
+DOCUMENTS = [0, 3, 3, 4, 11, 30, 32, 37, 40]  # one is empty, some miss a rank, and one spans several chunks
 CASES = {
     "plain": {},
     "causal": {"causal": True},
@@ -41,72 +34,22 @@ CASES = {
     "bfloat16": {"causal": True, "kv_heads": 2, "dtype": torch.bfloat16},
     "no-queries": {"causal": True, "queries": 0},
     "no-keys": {"keys": 0},
+    "packed": {"documents": DOCUMENTS, "dim_v": 4},
+    "packed-causal": {"documents": DOCUMENTS, "causal": True, "kv_heads": 2, "scale": 0.5},
+    "packed-window": {"documents": DOCUMENTS, "causal": True, "window": (5, 0), "kv_heads": 1, "sinks": True},
+    "packed-two-sided-window": {"documents": DOCUMENTS, "window": (2, 6), "softcap": 2.0},
+    "packed-bfloat16": {"documents": DOCUMENTS, "causal": True, "dtype": torch.bfloat16},
+    "packed-nothing": {"documents": [0], "queries": 0, "keys": 0},
 }
-
-
-def serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.set_num_threads(1)
-    timeout = timedelta(seconds=TIMEOUT_S)
-    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=size, timeout=timeout)
-    while True:
-        function, arguments = pipe.recv()
-        try:
-            torch.manual_seed(0)
-            pipe.send((function(*arguments), None))
-        except BaseException:  # pytest's failures are not Exceptions
-            pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
-
-
-class Pool:
-    def __init__(self, size, folders):
-        self.size, self.folders, self.members = size, folders, []
-
-    def start(self):
-        context, store = multiprocessing.get_context("forkserver"), self.folders.mktemp("ranks") / "store"
-        context.set_forkserver_preload(["attnhub.distributed", "attnhub.routing.router", "pytest"])
-        for rank in range(self.size):
-            near, far = context.Pipe()
-            process = context.Process(target=serve, args=(rank, self.size, store, far), daemon=True)
-            process.start()
-            self.members.append((process, near))
-
-    def stop(self):
-        for process, _ in self.members:
-            process.kill()
-            process.join()
-        self.members = []
-
-    def run(self, function, *arguments):
-        """What each rank returns. After a failure the next test gets new ranks, since these may be out of step."""
-        if not self.members:
-            self.start()
-        for _, pipe in self.members:
-            pipe.send((function, arguments))
-        results = []
-        for rank, (_, pipe) in enumerate(self.members):
-            result, failure = pipe.recv() if pipe.poll(2 * TIMEOUT_S) else (None, f"rank {rank} hangs")
-            if failure:
-                self.stop()
-                pytest.fail(failure, pytrace=False)
-            results.append(result)
-        return results
-
-
-@pytest.fixture(scope="module", params=[2, 4], ids="{}-ranks".format)
-def ranks(request, tmp_path_factory):
-    pool = Pool(request.param, tmp_path_factory)
-    yield pool
-    pool.stop()
 
 
 def compare(
     attend, order, group=None, queries=40, keys=40, heads=4, kv_heads=4, dim_v=8, dtype=torch.float64, sinks=False,
-    **keywords,
+    documents=None, **keywords,
 ):  # fmt: skip
     shapes = (queries, heads, 8), (keys, kv_heads, 8), (keys, kv_heads, dim_v), (queries, heads, dim_v)
-    *whole, d_out = (torch.randn(2, *shape, dtype=dtype) for shape in shapes)
+    *whole, d_out = (torch.randn(shape if documents else (2, *shape), dtype=dtype) for shape in shapes)
+    offsets, sharding = documents and torch.tensor(documents), {"order": order, "dim": -3}
     logits = [torch.randn(heads, dtype=dtype)] if sinks else []
 
     def results(function, tensors, d_out):
@@ -114,13 +57,17 @@ def compare(
         out = function(*leaves[:3], sinks=leaves[3] if sinks else None, **keywords)
         return [out.detach(), *torch.autograd.grad(out, leaves, d_out, materialize_grads=True)]
 
-    *shards, d_shard = (shard_sequence(x, group, order=order) for x in (*whole, d_out))
-    local = results(lambda *tensors, **rest: attend(*tensors, group, order=order, **rest), shards, d_shard)
+    def oracle(*tensors, **rest):
+        out = reference(*tensors, cu_seqlens_q=offsets, cu_seqlens_k=offsets, **rest)[0]
+        return out if out.requires_grad else out.requires_grad_()  # with no documents it is a constant
+
+    *shards, d_shard = (shard_sequence(x, group, **sharding) for x in (*whole, d_out))
+    local = results(partial(attend, group=group, order=order, cu_seqlens=offsets), shards, d_shard)
     assert local[0].is_contiguous() and local[0].dtype == dtype
-    got = [gather_sequence(x, group, order=order) for x in local[:4]] + local[4:]
+    got = [gather_sequence(x, group, **sharding) for x in local[:4]] + local[4:]
     if sinks:
         dist.all_reduce(got[4])
-    truth, plain = (results(lambda *t, **rest: reference(*t, **rest)[0], whole, x) for x in (d_out.double(), d_out))
+    truth, plain = (results(oracle, whole, x) for x in (d_out.double(), d_out))
     for name, *compared in zip(("out", "dq", "dk", "dv", "dsinks"), got, truth, plain, strict=False):
         assert not (fault := find_fault(name, *compared, dtype)), fault
 
@@ -139,6 +86,8 @@ def test_against_one_process(ranks, method, order, case):
 def run_with_alibi():
     for shape in (4,), (2, 4):
         compare(ulysses_attention, "zigzag", causal=True, alibi_slopes=torch.rand(shape))
+    for shape in (4,), (len(DOCUMENTS) - 1, 4):
+        compare(ulysses_attention, "striped", documents=DOCUMENTS, alibi_slopes=torch.rand(shape))
 
 
 def test_ulysses_takes_alibi(ranks):
@@ -165,6 +114,7 @@ def run_sharding():
     assert shard_sequence(positions, order="contiguous", dim=0).tolist() == list(range(4 * rank, 4 * rank + 4))
     last = 4 * size - 2 * rank
     assert shard_sequence(positions, order="zigzag", dim=-1).tolist() == [2 * rank, 2 * rank + 1, last - 2, last - 1]
+    assert shard_sequence(positions, order="striped", dim=0).tolist() == list(range(rank, 4 * size, size))
     for order in ORDERS:
         for x in positions[None], positions[None] % 3 == 0:
             assert torch.equal(gather_sequence(shard_sequence(x, order=order), order=order), x)
@@ -215,6 +165,37 @@ def run_disagreements(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_ranks_that_disagree_all_raise(ranks, method):
     ranks.run(run_disagreements, method)
+
+
+def run_with_bad_offsets(method):
+    attend, total, x = METHODS[method], 64 * dist.get_world_size(), torch.randn(64, 4, 8)
+    usual = {"q": x, "k": x, "v": x, "order": "striped", "cu_seqlens": [*range(60), total]}
+    for change, error, message in (
+        ([0, 5, total], ValueError, rf"agree on cu_seqlens, but rank 0 has 61 offsets .* rank 1 has \[0, 5, {total}\]"),
+        ([*range(59), 60, total], ValueError, "agree on cu_seqlens"),
+        ([0, 5, 64], ValueError, f"from 0 to {total}, .* but runs from 0 to 64"),  # those of a shard
+        ([2, total], ValueError, f"runs from 2 to {total}"),
+        ([], ValueError, "is empty"),
+        ([0, 9, 5, total], ValueError, "never fall, but goes from 9 to 5"),
+        (torch.tensor([0.0, total]), TypeError, "each entry of cu_seqlens must be an int"),
+        (torch.tensor([[0, total]]), TypeError, "each entry of cu_seqlens must be an int"),
+        (total, TypeError, "must be a list or a 1-D tensor"),
+        (torch.tensor([0, total], device="meta"), ValueError, "Keep it on the CPU"),
+        ({"key_range": (None, torch.tensor([5]))}, ValueError, "key_range does not go with cu_seqlens"),
+        (dict.fromkeys("kv", x[:32]), ValueError, "have 64 and 32 tokens"),
+        (dict.fromkeys("qkv", x[None]), ValueError, "q must be 3-D"),
+        (dict.fromkeys("qkv", x[None]) | {"cu_seqlens": None}, ValueError, "agree on the shape of q"),
+        ({"backend": "fa3"}, attnhub.UnsupportedError, "no backend allowed by 'fa3'"),
+    ):
+        odd = change if isinstance(change, dict) else {"cu_seqlens": change}
+        with pytest.raises(error, match=message):
+            attend(**usual | (odd if dist.get_rank() == 1 else {}))
+    compare(attend, "striped", **CASES["packed-causal"])  # the group is still in step
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_bad_offsets_on_one_rank_raise_on_all(ranks, method):
+    ranks.run(run_with_bad_offsets, method)
 
 
 def run_with_values_that_differ(method):
@@ -296,6 +277,7 @@ def run_with_a_checkpoint_and_mixed_backends(method):
         return checkpoint(METHODS[method], *arguments, **keywords, backend=backend, use_reentrant=False)
 
     compare(attend, "zigzag", causal=True, kv_heads=2)
+    compare(attend, "striped", **CASES["packed-causal"])
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -317,6 +299,19 @@ def test_zigzag_balances_causal_work_on_the_fused_kernel(ranks):
     assert ranks.run(run_and_count_scores, "zigzag") == [triangle // ranks.size] * ranks.size
     uneven = ranks.run(run_and_count_scores, "contiguous")
     assert sum(uneven) == triangle and uneven[-1] > 2 * uneven[0]
+
+
+def run_and_record_packed_calls():
+    q = torch.randn(32, 1, 8, requires_grad=True)
+    documents = [0, 13, 24, 41, 32 * dist.get_world_size()]
+    with attnhub.record() as decisions:
+        ring_attention(q, q, q, order="striped", cu_seqlens=documents, causal=True)
+    return [(d.problem.call, d.problem.equal_lengths) for d in decisions]
+
+
+def test_a_striped_step_is_one_packed_call_and_the_first_has_equal_lengths(ranks):
+    for first, *rest in ranks.run(run_and_record_packed_calls):
+        assert first == ("packed", True) and [call for call, _ in rest] == ["packed"] * (ranks.size - 1)
 
 
 def run_and_trace_the_ring():

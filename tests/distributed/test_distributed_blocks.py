@@ -1,7 +1,9 @@
 """The parts of ring attention that need no second process: its blocks, and each backend's work on them."""
 
 import itertools
+import random
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -12,28 +14,65 @@ from attnhub.conformance.verdict import find_fault
 from attnhub.distributed import ring_attention, ulysses_attention
 from attnhub.distributed._blocks import Geometry
 from attnhub.distributed._sharding import split
-from tests.support.helpers import DEVICE, backends_with, only, qkv
+from tests.support.helpers import DEVICE, backends_with, on, only, qkv
+
+ORDERS = ["contiguous", "zigzag", "striped"]
+DOCUMENTS = [0, 41, 203, 272]
+WINDOWS = list(itertools.product([None, 0, 1, 3, 7], repeat=2))
 
 
 def band(queries, keys, left, right):
     ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries)
-    return (ahead >= -(99 if left is None else left)) & (ahead <= (99 if right is None else right))
+    return (ahead >= -(999 if left is None else left)) & (ahead <= (999 if right is None else right))
 
 
-@pytest.mark.parametrize("order", ["contiguous", "zigzag"])
+def packed_band(offsets_q, offsets_k, left, right):
+    lengths = zip(*(torch.tensor(side).diff().tolist() for side in (offsets_q, offsets_k)), strict=True)
+    return torch.block_diag(*(band(queries, keys, left, right) for queries, keys in lengths))
+
+
+def count_scores(geometry):
+    """How often each rank computes each score: (ranks, Sq, Sk)."""
+    order, size = geometry.order, geometry.size
+    rows, columns = (split(torch.arange(size * n), size, order, 0) for n in (geometry.shard_q, geometry.shard_k))
+    counts = torch.zeros(size, rows.numel(), columns.numel(), dtype=torch.int64)
+    for query_rank, key_rank in itertools.product(range(size), repeat=2):
+        for block in geometry.blocks(query_rank, key_rank):
+            i, j = rows[query_rank][block.queries], columns[key_rank][block.keys]
+            offsets = block.offsets or ((0, len(i)), (0, len(j)))
+            assert [(side[0], side[-1]) for side in offsets] == [(0, len(i)), (0, len(j))]
+            seen = packed_band(*offsets, block.left, block.right)
+            assert block.offsets or (seen.any(0).all() and seen.any(1).all())
+            assert min(block.left or 0, block.right or 0) >= 0
+            counts[query_rank, i[:, None], j] += seen
+    return counts
+
+
+@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("size", "shard_q", "shard_k"), [(1, 6, 6), (2, 6, 6), (3, 4, 4), (3, 2, 6), (2, 8, 2)])
 def test_the_blocks_cover_each_visible_score_once(order, size, shard_q, shard_k):
-    rows, columns = (split(torch.arange(size * shard), size, order, 0) for shard in (shard_q, shard_k))
-    for left, right in itertools.product([None, 0, 1, 3, 7], repeat=2):
-        geometry, covered = Geometry(order, size, shard_q, shard_k, left, right, False), 0
-        for query_rank, key_rank in itertools.product(range(size), repeat=2):
-            for block in geometry.blocks(query_rank, key_rank):
-                i, j = rows[query_rank][block.queries], columns[key_rank][block.keys]
-                seen = band(len(i), len(j), block.left, block.right)
-                assert seen.any(0).all() and seen.any(1).all() and min(block.left or 0, block.right or 0) >= 0
-                blank = torch.zeros(rows.numel(), columns.numel(), dtype=torch.int64)
-                covered = covered + blank.index_put_((i[:, None], j), seen.long())
-        assert torch.equal(covered, band(rows.numel(), columns.numel(), left, right).long())
+    for left, right in WINDOWS:
+        counts = count_scores(Geometry(order, size, shard_q, shard_k, left, right, False))
+        assert torch.equal(counts.sum(0), band(size * shard_q, size * shard_k, left, right).long())
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_the_blocks_of_packed_documents_cover_each_visible_score_once(order, size):
+    generator = random.Random(size)
+    for left, right in WINDOWS * 2:
+        documents = (0, *sorted(generator.choices(range(8 * size + 1), k=generator.randrange(8))), 8 * size)
+        counts = count_scores(Geometry(order, size, 8, 8, left, right, False, documents))
+        assert torch.equal(counts.sum(0), packed_band(documents, documents, left, right).long())
+
+
+def test_stripes_balance_causal_documents_in_every_step():
+    documents = 0, 201, 230, 231, 300, 343, 400
+    striped, zigzag = (Geometry(order, 4, 100, 100, None, 0, False, documents) for order in ("striped", "zigzag"))
+    by_step = count_scores(striped).sum(1).view(4, 100, 4).sum(1)  # by query rank and key rank
+    assert by_step.max() - by_step.min() <= 2 * 100  # a diagonal and an edge, of some 1,600 scores
+    by_rank = count_scores(zigzag).sum((1, 2))
+    assert by_rank.max() > 3 * by_rank.min()
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +87,9 @@ def one_rank(tmp_path_factory):
         dist.destroy_process_group()
 
 
-def compare(attend, backend):
-    tensors = qkv(2, 272, 2, 64, dtype=torch.float16, device=DEVICE)
+def compare(attend, backend, documents=None):
+    tensors = [x[0] if documents else x for x in qkv(2, 272, 2, 64, dtype=torch.float16, device=DEVICE)]
+    offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), documents and torch.tensor(documents))
     d_out = torch.randn_like(tensors[0])
 
     def results(function, dtype):
@@ -57,8 +97,9 @@ def compare(attend, backend):
         out = function(*leaves)
         return out.detach(), *torch.autograd.grad(out, leaves, d_out.to(dtype))
 
-    got = results(lambda *x: attend(*x, order="zigzag", causal=True, backend=backend), torch.float16)
-    truth, plain = (results(lambda *x: reference(*x, causal=True)[0], t) for t in (torch.float64, torch.float16))
+    got = results(partial(attend, order="zigzag", cu_seqlens=documents, causal=True, backend=backend), torch.float16)
+    oracle = partial(reference, causal=True, **offsets)
+    truth, plain = (results(lambda *x: oracle(*x)[0], dtype) for dtype in (torch.float64, torch.float16))
     for name, *compared in zip(("out", "dq", "dk", "dv"), got, truth, plain, strict=True):
         assert find_fault(name, *compared, torch.float16) is None
 
@@ -69,8 +110,15 @@ def test_each_backward_pass_gives_a_blocks_share_of_a_longer_row(one_rank, backe
     compare(ring_attention, only(backend))
 
 
-def test_ulysses_on_the_device(one_rank):
-    compare(ulysses_attention, None)
+@on("causal", call="packed", backward=True)
+def test_each_packed_backward_pass_gives_a_blocks_share(one_rank, backend):
+    """Each chunk makes a packed block, and the document that spans both makes a dense one too."""
+    compare(ring_attention, backend, DOCUMENTS)
+
+
+@pytest.mark.parametrize("documents", [None, DOCUMENTS], ids=["dense", "packed"])
+def test_ulysses_on_the_device(one_rank, documents):
+    compare(ulysses_attention, None, documents)
 
 
 def test_no_second_derivative_passes_for_zero(one_rank):
