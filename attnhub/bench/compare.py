@@ -71,11 +71,12 @@ def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> l
                 step()
             with record() as decisions:
                 results = step()
-            route = _route_of(decisions[0]) if leaves_a_choice else None
             error = None if truth is None else truth.error(*results)
             del results
             peak = timing.peak_bytes(step, device)
-            steps[name], calls_per_step = timing.graphed(step, device) if problem.call == "cache" else (step, 1)
+            with record() as captured:
+                steps[name], calls_per_step = timing.graphed(step, device) if problem.call == "cache" else (step, 1)
+            route = _route_of((captured or decisions)[0]) if leaves_a_choice else None
         except Exception as failure:
             if isinstance(failure, torch.AcceleratorError):  # the GPU is lost to this process
                 raise

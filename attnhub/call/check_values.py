@@ -19,7 +19,11 @@ is_checking_on = switch_reader("ATTNHUB_CHECK")
 
 def checking_requested(device: torch.device) -> bool:
     """Whether ATTNHUB_CHECK is on. A CUDA graph cannot wait for the GPU, so its capture is never checked."""
-    return is_checking_on() and (device.type != "cuda" or not torch.cuda.is_current_stream_capturing())
+    return is_checking_on() and not is_capturing(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def check_packed(problem: Problem, tensors: Tensors) -> None:

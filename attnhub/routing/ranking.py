@@ -1,6 +1,7 @@
 """The order in which backends are offered each pass of a call."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from attnhub.call.inputs import CallKind
@@ -23,16 +24,17 @@ class Ranking(NamedTuple):
     costs: dict[tuple[str, Pass], float]  # microseconds; empty if nothing was measured
 
 
-def rank(problem: Problem, target: Target) -> Ranking:
+def rank(problem: Problem, target: Target, is_captured: bool = False) -> Ranking:
+    """The replays of a call that `is_captured` in a CUDA graph take no host time."""
     estimators = measurements_for(target).estimators
     is_work = not problem.is_empty and problem.dim and problem.dim_v
-    if estimators and is_work and (measured := _measured(largest_in_bucket(problem), target, estimators)):
+    if estimators and is_work and (measured := _measured(largest_in_bucket(problem), target, estimators, is_captured)):
         return measured
     order = default_order(target, problem.call)
     return Ranking({"forward": order, "backward": order}, {})
 
 
-def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...]) -> Ranking | None:
+def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...], is_captured: bool) -> Ranking | None:
     for estimator in estimators:
         if estimates := estimator.estimate(problem):
             break
@@ -42,7 +44,7 @@ def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...
     timed = [name for name in names if name in estimator.backends]
     estimates = {key: estimate for key, estimate in estimates.items() if key[0] in names}
     leads = {
-        "forward": _host_lead(estimates, "backward", problem),
+        "forward": math.inf if is_captured else _host_lead(estimates, "backward", problem),
         "backward": _host_lead(estimates, "forward", problem),
     }
     costs = {(name, pass_): _cost(name, pass_, own, leads[pass_], problem) for (name, pass_), own in estimates.items()}
@@ -77,8 +79,6 @@ def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
     copies = _padding_copies(spec, pass_, problem)
     device, host = device + copies.device_us, host + copies.host_us
-    if problem.call == "cache":  # decoding loops run in CUDA graphs
-        return device
     host = max(host - host_lead, 0)
     return max(device, host) + 0.02 * min(device, host)
 

@@ -31,11 +31,13 @@ class Route(NamedTuple):
 
 class Router:
     def __init__(
-        self, problem: Problem, target: Target, choice: str, failures: history.Failures, may_plan: bool = False
-    ) -> None:
+        self, problem: Problem, target: Target, choice: str, failures: history.Failures, may_plan: bool = False,
+        is_captured: bool = False,
+    ) -> None:  # fmt: skip
         """`may_plan` admits at once the backends that spend time planning each new shape."""
         self.problem, self.target, self.choice, self.failures = problem, target, choice, failures
-        self.entries, self.needs, self.ranking = parse(choice), Requirements(problem), rank(problem, target)
+        self.entries, self.needs = parse(choice), Requirements(problem)
+        self.is_captured, self.ranking = is_captured, rank(problem, target, is_captured)
         self.passes: tuple[Pass, ...] = ("forward", "backward") if problem.grad else ("forward",)
         self.may_plan, self.passed_over = may_plan, set[str]()
 
@@ -63,7 +65,7 @@ class Router:
         )
 
     def for_problem(self, problem: Problem, may_plan: bool) -> "Router":
-        return Router(problem, self.target, self.choice, self.failures, may_plan)
+        return Router(problem, self.target, self.choice, self.failures, may_plan, self.is_captured)
 
     def calls_to_repay_planning(self, route: Route) -> float:
         """After how many calls the faster backend that `route` passed over repays its plan. 0 if there is none."""

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from attnhub.call.check_calls import Conversions
-from attnhub.call.check_values import check_cache, check_packed, checking_requested, is_checking_on
+from attnhub.call.check_values import check_cache, check_packed, checking_requested, is_capturing, is_checking_on
 from attnhub.call.errors import BackendFailureWarning, SlowPathWarning, UnsupportedError, warn
 from attnhub.call.faults import warn_of_faults
 from attnhub.call.inputs import Options, Tensors
@@ -37,18 +37,26 @@ class Plan:
     conversions: Conversions | None = None
     refusal: UnsupportedError | None = None  # raised unless the call turns out to repeat an earlier dropout call
 
-    def __init__(self, problem: Problem, device: torch.device, options: Options, may_plan: bool = False) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        device: torch.device,
+        options: Options,
+        may_plan: bool = False,
+        is_captured: bool = False,
+    ) -> None:
         self.device, self.options = device, options
         self._gpu = device.index if device.type == "cuda" else None
         self._has_window = options["left"] is not None or bool(options["right"])  # causal is the same in a bucket
         self._check_values = _VALUE_CHECKS.get(problem.call)
         self._latest: tuple[Any, Problem] = None, problem
         target = targets.target_of(device)
-        self._router = router = Router(problem, target, options["choice"], history.failures(problem, target), may_plan)
+        failures = history.failures(problem, target)
+        self._router = router = Router(problem, target, options["choice"], failures, may_plan, is_captured)
         self.route = route = router.route()
         # An empty call needs no kernel, and many kernels crash on one: the fallback writes its zeros.
         names = (fallback().name,) * 2 if problem.is_empty else (route.forward, route.backward or route.forward)
-        prepared = {name: backend_for(name, target, problem) for name in set(names)}
+        prepared = {name: _prepared(name, target, problem) for name in set(names)}
         self._forward: Backend = prepared[names[0]]
         self._backward: Backend = prepared[names[1]]
         # The faster plan that a shape moves to once it has repeated, and the calls that it takes to repay that.
@@ -56,6 +64,13 @@ class Plan:
         self._better = Plan(problem, device, options, may_plan=True) if self._break_even else None
         self._calls: dict[Problem, int] = {}
         self._size_checks = router.size_checks()
+        # Decoding often runs in a CUDA graph, where host time is free. That plan is made now, since a capture must not
+        # record a backend's probe.
+        self._in_graph: Plan | None = None
+        if problem.call == "cache" and router.ranking.costs and not is_captured:
+            in_graph = Plan(problem, device, options, may_plan, is_captured=True)
+            self._size_checks = self._size_checks + in_graph._size_checks
+            self._in_graph = in_graph if in_graph.route != route else None
         if route.is_slow_path and history.is_news("slow path", without_sizes(problem)):
             reasons = list_reasons(router.rejected())
             warn(
@@ -94,6 +109,8 @@ class Plan:
                 self._check_values(problem, tensors)
             if problem.dropout_p:
                 return self._forward_with_dropout(problem, tensors)
+            if self._in_graph and is_capturing(self.device):
+                return self._in_graph.forward(problem, tensors, is_routed=True)
             if self._better and self._count_call(problem):
                 return self._better.forward(problem, tensors, is_routed=True)
         run = self._forward.cache if problem.call == "cache" else self._forward.forward
@@ -151,7 +168,7 @@ class Plan:
         if len(self._calls) >= _COUNTED_SHAPES and problem not in self._calls:
             self._calls.clear()
         calls = self._calls[problem] = self._calls.get(problem, 0) + 1
-        if calls < history.REPEATS or (self._gpu is not None and torch.cuda.is_current_stream_capturing()):
+        if calls < history.REPEATS or is_capturing(self.device):
             return False
         return history.plan_if_due(*key, has_broken_even=calls >= self._break_even)
 
@@ -192,6 +209,27 @@ class Plan:
         if history.is_news(name, pass_, without_sizes(problem), target):
             warn(f"{name} {reason}; {successor} runs this {pass_} pass instead", BackendFailureWarning)
         return Plan(problem, self.device, self.options)
+
+
+def _prepared(name: str, target: targets.Target, problem: Problem) -> Backend:
+    try:
+        return backend_for(name, target, problem)
+    except torch.OutOfMemoryError:
+        raise  # the next call may have room
+    except Exception as error:
+        return _Unprepared(error)
+
+
+class _Unprepared(Backend):
+    """Raises what `prepare` raised once a pass runs, where a failure moves the call on to the next backend."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def forward(self, *_: Any) -> NoReturn:
+        raise self._error
+
+    backward = cache = forward
 
 
 def _canonical(x: Tensor) -> Tensor:

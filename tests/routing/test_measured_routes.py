@@ -16,7 +16,7 @@ from attnhub.registry.workloads import Workload, load_suite
 from attnhub.routing import history, stored, tables
 from attnhub.routing.conversion import problem_of, workload_of
 from attnhub.routing.estimate import Estimator, coordinates
-from attnhub.runtime import plan_cache
+from attnhub.runtime import plan, plan_cache
 from tests.support.helpers import ROOT, meta_qkv, qkv, run_python
 
 CPU = torch.device("cpu")
@@ -82,6 +82,16 @@ class TestRanking:
     def test_host_time_decides_a_small_call(self, routes):
         write(routes, point(24, left=(5, 5, 90), right=(20, 20, 30)))
         assert route()[:2] == ("right", "right")
+
+    def test_host_time_counts_for_a_cache_call_unless_a_graph_captures_it(self, routes, monkeypatch):
+        step = Workload(batch=2, cache=24, heads=(4, 4), dim=32, dtype="float32")
+        write(routes, stored.Point(call=step, times={"left": {"forward": (5, 90)}, "right": {"forward": (20, 30)}}))
+        q, k, v, keywords = step.make(CPU)
+        with attnhub.record() as decisions:
+            for is_capturing in False, True, False:
+                monkeypatch.setattr(plan, "is_capturing", lambda device, answer=is_capturing: answer)
+                attnhub.kvcache_attention(q, k, v, **keywords)
+        assert [decision.forward for decision in decisions] == ["right", "left", "right"]
 
     def test_a_long_backward_pass_hides_the_host_time_before_it(self, routes):
         write(routes, point(24, left=(100, 900, 300), right=(150, 950, 50)))

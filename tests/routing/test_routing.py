@@ -10,7 +10,7 @@ from attnhub.registry.schema import Defect, matches
 from attnhub.registry.specs import registry
 from attnhub.registry.targets import catalogue, find_gpu
 from tests.support.fakes import staged
-from tests.support.helpers import meta_qkv
+from tests.support.helpers import meta_qkv, qkv
 
 ARCHITECTURES = sorted({gpu.architecture for gpu in catalogue()})
 DEFECTS = [limit for limit in registry().shared_limits if isinstance(limit, Defect)]
@@ -304,3 +304,10 @@ def test_a_bias_that_could_be_huge_reaches_pytorchs_kernels_only_by_name(backend
     assert "finfo.min" in explain(torch.bfloat16).rejected[backend][0]
     assert explain(torch.bfloat16, backend=backend).forward == backend
     assert "finfo.min" not in str(explain(torch.float16))
+
+
+def test_a_backend_that_cannot_prepare_a_call_passes_it_on(stage):
+    broken = stage.add_backend("broken", {"prepare": RuntimeError("no such tile")})
+    with pytest.warns(attnhub.BackendFailureWarning, match="no such tile"), attnhub.record() as decisions:
+        attnhub.attention(*qkv())
+    assert [decision.forward for decision in decisions] == ["sdpa-cpu"] and "forward" not in broken.calls

@@ -39,6 +39,19 @@ def captured(step):
     return graph, results
 
 
+@pytest.mark.skipif("fa3" not in BACKENDS, reason="needs a backend that wins only without its host time")
+def test_a_capture_may_be_the_first_call_on_its_backend():
+    case = Case("cache", (64,) * 4, (4000,) * 4, 32, 8, causal=True, page_size=16, append=True, finite_cache=True)
+    inputs = Inputs(case, DEVICE)
+    q, k, v, keywords = inputs.q, inputs.k, inputs.v, inputs.keywords | {"return_lse": False}
+    with attnhub.record() as decisions:
+        graph, out = captured(lambda: attnhub.kvcache_attention(q, k, v, **keywords))
+    assert [decision.forward for decision in decisions] == ["triton-cuda", "fa3"]
+    q.normal_()
+    graph.replay()
+    torch.testing.assert_close(out, attnhub.kvcache_attention(q, k, v, **keywords), atol=0.01, rtol=0.01)
+
+
 @pytest.mark.parametrize("backend", backends_with("append", "rotary", call="cache"))
 @pytest.mark.parametrize("page_size", [None, 256])
 def test_decoding_replays_in_a_graph_while_the_lengths_change(backend, page_size):

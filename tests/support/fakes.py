@@ -40,6 +40,11 @@ class Fake(Chunked):
         self._enter("probe")
         return Found(self.version)
 
+    def prepare(self, problem):
+        if "prepare" in self.faults:
+            raise self.faults["prepare"]
+        return self
+
     def forward(self, problem, tensors):
         return super().forward(problem, self._enter("forward", tensors))
 
