@@ -9,6 +9,7 @@ import inspect
 import threading
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from attnhub.integrations.transformers import packing
@@ -18,6 +19,7 @@ class Packing(NamedTuple):
     config: Any
     position_ids: Tensor | None
     offsets: Tensor | None
+    counts_own_positions: bool = False  # so they mark no documents, and nothing need wait to read them
 
 
 class _ThreadState(threading.local):
@@ -45,7 +47,8 @@ def watch(model_class: type, implementation: str) -> None:
     @functools.wraps(original)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         is_ours = self.config._attn_implementation == implementation
-        noted = _read(self.config, dict(zip(names, arguments, strict=False)) | keywords) if is_ours else None
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        noted = _read(self.config, given, "position_ids" in names) if is_ours else None
         if noted is None:
             return original(self, *arguments, **keywords)
         outer, _state.packing = _state.packing, noted
@@ -59,12 +62,15 @@ def watch(model_class: type, implementation: str) -> None:
     owner.forward = forward
 
 
-def _read(config: Any, given: dict[str, Any]) -> Packing | None:
+def _read(config: Any, given: dict[str, Any], takes_positions: bool) -> Packing | None:
+    if given.get("attention_mask") is not None:
+        return None
     # The mask of cross-attention looks like that of self-attention when the two lengths agree.
-    has_cross_attention = getattr(config, "is_encoder_decoder", False) or given.get("encoder_hidden_states") is not None
-    if has_cross_attention or given.get("attention_mask") is not None:
+    if getattr(config, "is_encoder_decoder", False) or given.get("encoder_hidden_states") is not None:
         return None
     positions, offsets = given.get("position_ids"), given.get("cu_seq_lens_q")
+    if positions is offsets is None and takes_positions and not torch.compiler.is_compiling():
+        return Packing(config, None, None, counts_own_positions=True)
     if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2 or positions.is_meta:
         positions = None
     return None if positions is None and offsets is None else Packing(config, positions, offsets)

@@ -30,34 +30,47 @@ def attend(
     deterministic: bool | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (B, H, S, D) and returns (B, Sq, H, Dv). There are no attention weights to return."""
-    _refuse_what_would_be_dropped(module, keywords)
-    # Norms and adapters kept in float32 promote q and k, but not v.
-    q, k, v = query.transpose(1, 2).to(value.dtype), key.transpose(1, 2).to(value.dtype), value.transpose(1, 2)
-    scoring = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    training = {"dropout_p": dropout, "deterministic": deterministic or None}
-    plan, dense = _plan_or_tensor(module, q, k, attention_mask, keywords)
+    """Takes (B, H, S, D) and returns (B, Sq, H, Dv). There are no attention weights to return.
 
-    if plan.cache_lengths is not None or _is_decoding_step(plan, q, k):
-        if position_bias is indices is None and not dropout and not _needs_gradient(q, k, v, s_aux):
-            lengths = k.shape[1] if plan.cache_lengths is None else plan.cache_lengths
+    The host sets the pace of decoding and of short batches, so whatever the layers share belongs in the plan.
+    """
+    if "sinks" in keywords or "block_indices" in keywords or "output_attentions" in keywords:
+        _refuse_what_would_be_dropped(module, keywords)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if not q.dtype == k.dtype == v.dtype:  # norms and adapters kept in float32 promote q and k, but not v
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    plan, dense = _plan_or_tensor(module, q, k, attention_mask, keywords)
+    left, right, keys, lengths, has_empty_slots, (start, end, mask, _), documents, reads_positions, _ = plan
+    window = (left, right) if left is not None or right else None
+
+    if lengths is not None:
+        is_inference = not dropout and not (torch.is_grad_enabled() and _any_requires_grad(q, k, v, s_aux))
+        # A model that is split over devices by hand may not move a mask that is None under SDPA.
+        if is_inference and position_bias is indices is None and lengths.device == q.device:
             return kvcache_attention(
-                q, k, v, cache_lengths=lengths, cache_starts=plan.padding.start, finite_cache=True,
-                window=(plan.left, 0), **scoring,  # type: ignore[arg-type]
+                q, k, v, cache_lengths=lengths, cache_starts=start, finite_cache=True, scale=scaling, window=window,
+                softcap=softcap, sinks=s_aux,
             ), None  # fmt: skip
-        if isinstance(attention_mask, LazyMask) and plan.cache_lengths is not None:
-            plan, dense = Plan(), attention_mask.dense()
+        if has_empty_slots and isinstance(attention_mask, LazyMask):
+            plan, dense, reads_positions = Plan(), attention_mask.dense(), False
+            window = right = start = None
     if indices is not None:  # some releases of transformers fold them into the mask, and some do not
         _refuse_selection_across_documents(module, q.shape[0])
-        dense = _only_selected(dense, indices, k.shape[1] if plan.keys is None else plan.keys)
-    if plan.keys is not None:
-        k, v = k[:, : plan.keys], v[:, : plan.keys]
-        position_bias = None if position_bias is None else position_bias[..., : plan.keys]
+        dense = _only_selected(dense, indices, k.shape[1] if keys is None else keys)
+    if keys is not None:
+        k, v = k[:, :keys], v[:, :keys]
+        position_bias = None if position_bias is None else position_bias[..., :keys]
 
     # The model computes its padding like any token, and its static caches start as zeros.
-    options: dict[str, Any] = {"window": (plan.left, plan.right), "finite_padding": True, **scoring, **training}
-    mask, bias = plan.padding.mask, None if position_bias is None else _with_four_axes(position_bias)
-    documents = _documents(plan, q, k, keywords)
+    options: dict[str, Any] = {
+        "causal": right == 0, "scale": scaling, "window": window, "dropout_p": dropout, "softcap": softcap,
+        "sinks": s_aux, "finite_padding": True, "deterministic": deterministic or None,
+    }  # fmt: skip
+    bias = None if position_bias is None else _with_four_axes(position_bias)
+    if keywords.get("cu_seq_lens_q") is not None:
+        documents = _documents_from_offsets(plan, q, k, keywords)
+    elif reads_positions and documents is None:
+        documents = _documents_from_positions(plan, q, k, keywords.get("position_ids"))
     if documents is not None:
         if dense is None and bias is None:
             out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents, **options)
@@ -67,7 +80,8 @@ def attend(
         bias = dense if bias is None else bias + dense
     elif dense is not None:
         mask = dense if mask is None else mask & dense
-    return attention(q, k, v, bias=bias, mask=mask, key_range=(plan.padding.start, plan.padding.end), **options), None
+    key_range = None if start is end is None else (start, end)
+    return attention(q, k, v, bias=bias, mask=mask, key_range=key_range, **options), None
 
 
 def _refuse_what_would_be_dropped(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
@@ -98,8 +112,8 @@ def _plan_or_tensor(
     if mask is None:
         return _plan_from_keywords(module, q, k, keywords), None
     if isinstance(mask, LazyMask):
-        plan = mask.plan
-        if plan is not None and (plan.hides_nothing or mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])):
+        plan, (batch, seq_q, _, _) = mask.plan, q.shape
+        if plan is not None and (plan.hides_nothing or mask.sizes == (batch, 1, seq_q, k.shape[1])):
             return plan, None
         if mask.shape[-1] not in (1, k.shape[1]):
             raise UnsupportedError(
@@ -125,18 +139,12 @@ def _plan_from_keywords(module: torch.nn.Module, q: Tensor, k: Tensor, keywords:
             "no mask, which does not say where the queries stand"
         )
     left, right = (window - 1, window - 1) if isinstance(window, int) else window or (None, None)
-    return Plan(left, 0 if causal else right)
+    right = 0 if causal else right
+    return Plan(left, right, reads_positions=right == 0)
 
 
-def _is_decoding_step(plan: Plan, q: Tensor, k: Tensor) -> bool:
-    """Whether the kernels made for one query would be better. PyTorch's CPU kernel has no such form."""
-    if q.shape[1] != 1 or plan.right != 0 or plan.padding.end is not None or plan.padding.mask is not None:
-        return False
-    return k.shape[1] > 1 and (plan.padding.start is not None or not q.is_cpu)
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def _any_requires_grad(*tensors: Tensor | None) -> bool:
+    return any(x is not None and x.requires_grad for x in tensors)
 
 
 def _only_selected(dense: Tensor | None, indices: Tensor, keys: int) -> Tensor:
@@ -153,30 +161,29 @@ def _with_four_axes(x: Tensor) -> Tensor:
     return x if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
 
 
-def _documents(plan: Plan, q: Tensor, k: Tensor, keywords: dict[str, Any]) -> packing.Documents | None:
-    """The caller's offsets, else those of the mask, else those of `position_ids`, which not every mask is shown."""
-    batch, seq_q = q.shape[:2]
-    padding, is_causal_prefill = plan.padding, plan.right == 0 and seq_q == k.shape[1]
-    if (offsets_q := keywords.get("cu_seq_lens_q")) is not None:
-        conflict = "cu_seq_lens_q describes a batch without padding, but attention_mask hides tokens: pass only one"
-        if padding.unread and padding.mask is not None:
-            _assert_on_device(padding.mask.all(), conflict)
-        elif not padding.is_absent:
-            raise ValueError(conflict)
-        offsets_k = keywords.get("cu_seq_lens_k")
-        if offsets_k is None or is_causal_prefill:  # one tensor for both admits more backends
-            offsets_k = offsets_q
-        longest_q, longest_k = keywords.get("max_length_q"), keywords.get("max_length_k")
-        return packing.Documents(offsets_q, offsets_k, _bound(longest_q, seq_q), _bound(longest_k, k.shape[1]))
+def _documents_from_offsets(plan: Plan, q: Tensor, k: Tensor, keywords: dict[str, Any]) -> packing.Documents:
+    padding, seq_q, seq_k = plan.padding, q.shape[1], k.shape[1]
+    conflict = "cu_seq_lens_q describes a batch without padding, but attention_mask hides tokens: pass only one"
+    if padding.unread and padding.mask is not None:
+        _assert_on_device(padding.mask.all(), conflict)
+    elif not padding.is_absent:
+        raise ValueError(conflict)
+    offsets_q, offsets_k = keywords["cu_seq_lens_q"], keywords.get("cu_seq_lens_k")
+    if offsets_k is None or (plan.right == 0 and seq_q == seq_k):  # one tensor for both admits more backends
+        offsets_k = offsets_q
+    longest_q, longest_k = keywords.get("max_length_q"), keywords.get("max_length_k")
+    return packing.Documents(offsets_q, offsets_k, _bound(longest_q, seq_q), _bound(longest_k, seq_k))
 
-    positions = keywords.get("position_ids")
-    if plan.documents is not None or not is_causal_prefill or seq_q < 2 or not isinstance(positions, Tensor):
-        return plan.documents
-    if positions.ndim != 2 or positions.shape[1] != seq_q or not (padding.is_absent or padding.unread):
+
+def _documents_from_positions(plan: Plan, q: Tensor, k: Tensor, positions: Any) -> packing.Documents | None:
+    """For a causal layer, since not every mask is shown `position_ids`."""
+    (batch, seq_q, _, _), padding = q.shape, plan.padding
+    if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.is_meta:
         return None
-    if positions.is_meta:
+    if not positions.shape[1] == seq_q == k.shape[1] or seq_q < 2:
         return None
-    if padding.is_absent and not is_tracing(positions):
+    is_known_eager = plan.shares_positions and type(positions) is Tensor and not torch.compiler.is_compiling()
+    if not padding.unread and (is_known_eager or not is_tracing(positions)):
         return packing.from_positions(positions, batch, plan.shares_positions)
     packed = packing.restarts(positions).any()
     _assert_on_device(

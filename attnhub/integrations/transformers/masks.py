@@ -40,7 +40,7 @@ def make_mask(
     is_eager, noted = not is_tracing(), forward_pass.packing_for(config)
     if is_eager and noted is None:
         packing.forget_positions()
-    pattern, documents = patterns.recognise(mask_function), None
+    pattern, documents, device = patterns.recognise(mask_function), None, torch.device(device)
     if noted is not None and q_length == kv_length:
         ids, documents = _unseen_documents(noted, pattern, batch_size, q_length)
         if ids is not None:
@@ -58,12 +58,14 @@ def make_mask(
         return _build(recipe)
     plan = None
     if pattern is not None:
-        plan = make_plan(pattern, batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, device)
+        plan = make_plan(
+            pattern, batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask, device, is_eager
+        )
     if plan is not None and documents is not None:
         plan = plan._replace(documents=documents) if plan.padding.is_absent else None  # a model may find its own
-    if plan is not None and is_eager:
-        plan = plan._replace(shares_positions=True)
-    return LazyMask(recipe, dtype, torch.device(device), plan, _build(recipe) if plan is None else None)
+    if plan is not None and noted is not None and noted.counts_own_positions:
+        plan = plan._replace(reads_positions=False)
+    return LazyMask(recipe, dtype, device, plan, _build(recipe) if plan is None else None)
 
 
 def _unseen_documents(
@@ -123,10 +125,11 @@ class LazyMask:
         self._recipe, self._kept = recipe, kept
         self._additive: Tensor | None = None
         self.dtype, self.device, self.plan = dtype, device, plan
+        self.sizes = recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"]
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._recipe["batch_size"], 1, self._recipe["q_length"], self._recipe["kv_length"]))
+        return torch.Size(self.sizes)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -153,6 +156,8 @@ class LazyMask:
         target = torch.empty(0, dtype=self.dtype, device=self.device).to(*_as_tensors(arguments), **keywords)
         if target.dtype != self.dtype or self._additive is not None:
             return self.additive().to(target.device, target.dtype)
+        if target.device == self.device and not keywords.get("copy"):
+            return self
         plan, kept = _moved((self.plan, self._kept), target.device)
         return LazyMask(self._recipe, self.dtype, target.device, plan, kept)
 

@@ -25,7 +25,7 @@ def _document_of_each_token(offsets: Tensor, tokens: int) -> Tensor:
 
 def from_ids(document_ids: Tensor) -> Documents:
     """From the (B, S) number of each token's document."""
-    return _from_boundaries(document_ids[:, 1:] != document_ids[:, :-1])
+    return _from_boundaries(document_ids != document_ids.roll(1, 1), document_ids.device)
 
 
 def ids_from_offsets(offsets: Tensor, batch: int, seq: int) -> Tensor:
@@ -33,12 +33,17 @@ def ids_from_offsets(offsets: Tensor, batch: int, seq: int) -> Tensor:
 
 
 def ids_from_positions(position_ids: Tensor, batch: int) -> Tensor:
-    return torch.nn.functional.pad(restarts(position_ids).cumsum(1), (1, 0)).expand(batch, -1)
+    return restarts(position_ids).cumsum(1).expand(batch, -1)
 
 
 def restarts(position_ids: Tensor) -> Tensor:
-    """(B, S - 1): whether each token after the first is back at its row's lowest position."""
-    return position_ids[:, 1:] == position_ids.amin(1, keepdim=True)
+    """(B, S): whether each token, other than the first, is back at its row's lowest position."""
+    return (position_ids == position_ids.amin(1, keepdim=True)) & ~_is_first(position_ids)
+
+
+def _is_first(rows: Tensor) -> Tensor:
+    """For use in place of a slice: torch.export would take a length of S - 1 to mean that S is at least 3."""
+    return torch.arange(rows.shape[1], device=rows.device) == 0
 
 
 # Every layer of a forward pass asks about the same tensor. It is read once.
@@ -51,8 +56,8 @@ def from_positions(position_ids: Tensor, batch: int, may_reuse: bool) -> Documen
     last = _last_read
     if may_reuse and last is not None and last[0]() is position_ids and last[1] == batch:
         return last[2]
-    found = _from_boundaries(restarts(position_ids).expand(batch, -1))
-    documents = found if len(found.offsets_q) - 1 > batch else None
+    boundaries = restarts(position_ids.cpu())
+    documents = _from_boundaries(boundaries.expand(batch, -1), position_ids.device) if boundaries.any() else None
     _last_read = (weakref.ref(position_ids), batch, documents)
     return documents
 
@@ -64,10 +69,12 @@ def forget_positions() -> None:
         _last_read = None
 
 
-def _from_boundaries(boundaries: Tensor) -> Documents:
-    device, (batch, row) = boundaries.device, (boundaries.shape[0], boundaries.shape[1] + 1)
+def _from_boundaries(boundaries: Tensor, device: torch.device) -> Documents:
+    """`boundaries` is (B, S), and marks the start of each document. That of a row need not be marked."""
+    batch, row = boundaries.shape
     compiling = torch.compiler.is_compiling()
-    starts = torch.nn.functional.pad(boundaries if compiling else boundaries.cpu(), (1, 0), value=True)
+    boundaries = boundaries if compiling else boundaries.cpu()
+    starts = boundaries | _is_first(boundaries)
     offsets = torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=batch * row).int()
     longest = row if compiling else int(offsets.diff().max())
     offsets = offsets.to(device, non_blocking=True)
