@@ -27,7 +27,9 @@ if _typing.TYPE_CHECKING:
     from attnhub.api.explain import capabilities, explain
     from attnhub.bench.report import benchmark
     from attnhub.integrations.diffusers import register_diffusers
-    from attnhub.integrations.sdpa import patch_sdpa, scaled_dot_product_attention
+    from attnhub.integrations.installation import install, uninstall
+    from attnhub.integrations.sdpa import patch_sdpa
+    from attnhub.integrations.sdpa_function import scaled_dot_product_attention
     from attnhub.integrations.transformers import register_transformers
     from attnhub.routing.decision import Decision
 
@@ -44,6 +46,7 @@ __all__ = [
     "benchmark",
     "capabilities",
     "explain",
+    "install",
     "kvcache_attention",
     "merge",
     "patch_sdpa",
@@ -51,6 +54,7 @@ __all__ = [
     "register_diffusers",
     "register_transformers",
     "scaled_dot_product_attention",
+    "uninstall",
     "use_backend",
     "varlen_attention",
 ]
@@ -62,10 +66,12 @@ _LAZY_NAMES = {
     "benchmark": "bench.report",
     "capabilities": "api.explain",
     "explain": "api.explain",
+    "install": "integrations.installation",
     "patch_sdpa": "integrations.sdpa",
     "register_diffusers": "integrations.diffusers",
     "register_transformers": "integrations.transformers",
-    "scaled_dot_product_attention": "integrations.sdpa",
+    "scaled_dot_product_attention": "integrations.sdpa_function",
+    "uninstall": "integrations.installation",
 }
 
 

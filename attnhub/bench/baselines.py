@@ -10,6 +10,7 @@ from torch import Tensor
 from attnhub.bench.direct import MODULES, direct, vllm_fa3
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.problem import Problem
+from attnhub.integrations.redirection import pytorch_sdpa
 from attnhub.registry.workloads import Call
 
 Attend = Callable[[], Tensor]
@@ -32,11 +33,11 @@ def default_sdpa(problem: Problem, call: Call) -> Attend:
         or not (is_causal or problem.left is problem.right is None)
     ):
         fixed, is_causal = _dense_scores(problem, keywords, q, k.shape[1]), False
-    bias = keywords.get("bias")
+    bias, sdpa = keywords.get("bias"), pytorch_sdpa()
 
     def attend() -> Tensor:
         scores = fixed if bias is None else bias if fixed is None else bias + fixed
-        return torch.nn.functional.scaled_dot_product_attention(
+        return sdpa(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scores, problem.dropout_p, is_causal,
             scale=problem.scale, enable_gqa=problem.heads != problem.kv_heads,
         ).transpose(1, 2)  # fmt: skip

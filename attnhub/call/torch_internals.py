@@ -3,9 +3,12 @@
 The SDPA adapters also call private aten operators, which the conformance suite covers.
 """
 
+import functools
+import operator
 import os
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -134,10 +137,6 @@ def activation_memory_budget() -> float:
     return config.activation_memory_budget
 
 
-def function_modes() -> list[torch.overrides.TorchFunctionMode]:
-    return torch.overrides._get_current_function_mode_stack()
-
-
 def has_only_math_sdpa() -> bool:
     """Whether PyTorch's flash and memory-efficient kernels are off, and its math kernel is what the caller wants.
 
@@ -153,3 +152,113 @@ def has_only_math_sdpa() -> bool:
 def is_sdpa_pinned() -> bool:
     """Whether this is inside `sdpa_kernel`: nothing else turns off the slot for other devices' kernels."""
     return not torch._C._get_overrideable_sdp_enabled()
+
+
+# PyTorch's own SDPA, even while `install()` has put attnhub's kernel in its place. It skips autocast.
+composite_sdpa = functools.partial(
+    torch.ops.aten.scaled_dot_product_attention.default._op_dk, _C.DispatchKey.CompositeImplicitAutograd
+)
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def needs_aten_ops() -> bool:
+    """Whether a transform, forward-mode differentiation or a dispatch mode is at work, which may know only aten's ops.
+
+    The modes of selective checkpointing take any op.
+    """
+    if forward_ad._current_level >= 0 or _C._are_functorch_transforms_active():
+        return True
+    if torch.compiler.is_dynamo_compiling() or not (depth := _C._len_torch_dispatch_stack()):
+        return False
+    return any(type(_C._get_dispatch_stack_at(at)).__module__ != "torch.utils.checkpoint" for at in range(depth))
+
+
+def has_own_dispatch(x: Tensor) -> bool:
+    """True of fake tensors, DTensors and other wrappers, and false of subclasses that hold their values as usual."""
+    return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def in_autograd_function() -> bool:
+    """Only inference mode and the forward of an autograd.Function switch forward-mode gradients off."""
+    if is_compiling() or torch.is_grad_enabled():
+        return False
+    return not (torch.is_inference_mode_enabled() or _C._is_fwd_grad_enabled())
+
+
+def thread_count(key: str) -> int:
+    """A count in torch's thread-local state, which autograd's threads take over from the caller of `backward()`."""
+    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else 0
+
+
+def set_thread_count(key: str, count: int) -> None:
+    # A thread that ends with an object there needs the GIL to free it. Older releases cannot remove one.
+    if count == 0 and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(key)
+    else:
+        _C._stash_obj_in_tls(key, count)
+
+
+def result_reader(function: Callable[[], Any]) -> Any:
+    """Returns an object whose `.value` is `function()`. As with `context_reader`, torch.compile guards on it."""
+    return type("ResultReader", (), {"__call__": staticmethod(function), "value": property(operator.call)})()
+
+
+def decorated(function: Callable[..., Any], make_context: Callable[[], Any]) -> Any:
+    """`function` inside a new context for each call or, if it is a generator, for each step."""
+    from torch.utils._contextlib import context_decorator
+
+    return context_decorator(lambda: make_context(), function)  # it refuses a class that has `__enter__`
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from starting a trace at this function or below it. It may still trace through it.
+
+    Unlike `torch.compiler.disable`, this costs a call nothing.
+    """
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
+def replace_when_compiling(
+    function: Callable[..., Any], replacement: Callable[..., Any], applies: Callable[..., bool]
+) -> None:
+    """Make torch.compile trace `replacement` for those calls of a torch function of which `applies` holds.
+
+    All three take the same arguments. `applies` is traced too, so compiled code is guarded on the globals that it
+    reads. Neither may be a closure. Export keeps the function.
+    """
+    from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    earlier = handlers.get(function, lambda *_, **__: None)
+
+    def handle(variable: Any, tracer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        def trace(traced: Any) -> Any:
+            return tracer.inline_user_function_return(UserFunctionVariable(traced), list(arguments), dict(keywords))
+
+        if not (tracer.export or torch.compiler.is_exporting()) and trace(applies).as_python_constant():
+            return trace(replacement)
+        return earlier(variable, tracer, *arguments, **keywords)
+
+    handlers[function] = handle
+
+
+def forget_compiled_code() -> None:
+    """Unlike `torch.compiler.reset`, this spares the CUDA graphs that a pending backward pass needs."""
+    torch._dynamo.reset_code_caches()
+
+
+def traceable_multi_head_attention() -> Callable[..., Any]:
+    """A copy of `multi_head_attention_forward` that torch.compile can look into, as it cannot into the original."""
+    original = torch.nn.functional.multi_head_attention_forward
+    names = original.__globals__ | {"_check_key_padding_mask": _check_padding}
+    del names["__name__"]  # or the guards would look for these names in torch's module
+    return FunctionType(original.__code__, names, None, original.__defaults__)
+
+
+def _check_padding(mask: Tensor, keys: int, batch: int) -> None:
+    if mask.shape != (batch, keys):
+        raise AssertionError(f"key_padding_mask must have shape ({batch}, {keys}), but has {tuple(mask.shape)}")

@@ -1,19 +1,35 @@
-"""The results of `nn.TransformerEncoder`'s inference path, which any TorchFunctionMode switches off.
+"""Leaving the fused inference paths of `nn.MultiheadAttention` and the encoder, which attend without SDPA.
 
-That path drops the padding and puts zeros back, where the ordinary one computes padded rows like any other.
+The encoder's path drops the padding and puts zeros back, where the ordinary one computes padded rows like any other.
+Those zeros are kept.
 """
 
 import functools
-from collections.abc import Callable
 from types import FunctionType
 
 import torch
 from torch import Tensor, nn
 
+from attnhub.call.torch_internals import result_reader
+from attnhub.integrations.redirection import is_patched
 
-@functools.cache
-def keep_padding_zero(is_patched: Callable[[], bool]) -> None:
-    """Wrap the encoder's forward pass. It changes only while `is_patched()` holds."""
+# torch.compile knows torch's getter only by its name, which is about to be taken.
+_torch_switch = result_reader(torch.backends.mha.get_fastpath_enabled)
+
+
+def leave_fast_paths_when_patched() -> None:
+    """Wrap torch's switch for those paths, and the encoder's forward pass. Both change only inside `patch_sdpa`."""
+    torch.backends.mha.get_fastpath_enabled = get_fastpath_enabled
+    _keep_padding_zero()
+
+
+def get_fastpath_enabled() -> bool:
+    if not torch.jit.is_scripting():  # in this form, TorchScript leaves the branch uncompiled
+        return _torch_switch.value and not is_patched()
+    return True
+
+
+def _keep_padding_zero() -> None:
     original = nn.TransformerEncoder.forward
 
     def forward(
@@ -40,9 +56,11 @@ def keep_padding_zero(is_patched: Callable[[], bool]) -> None:
 def _dropped_rows(encoder: nn.TransformerEncoder, src: Tensor, padding: Tensor) -> Tensor | None:
     """(B, S), or None if PyTorch would not take its inference path."""
     first = encoder.layers[0]
-    if not (torch.backends.mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)):
+    if not (_torch_switch.value and getattr(encoder, "use_nested_tensor", False)):
         return None
     if first.training or torch.is_autocast_enabled() or src.is_nested or src.is_meta:
+        return None
+    if torch.overrides.has_torch_function((src,)):
         return None
     if src.ndim != 3 or padding.shape != src.shape[:2]:
         return None

@@ -1,19 +1,22 @@
 """Each private torch or Python name in attnhub/call/torch_internals.py still means what the hub takes it to mean."""
 
 import contextvars
+import threading
 import warnings
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
+import attnhub
 from attnhub.call import torch_internals as _internals
 from tests.support.fakes import Wrapped
 
 X = torch.ones(2)
+REPLACING = [True]
 
 
 def during(run, ask):
@@ -183,12 +186,6 @@ def test_the_current_gpu_is_read_and_can_be_kept_waiting():
     assert _internals.current_cuda_device() == torch.cuda.current_device()
 
 
-def test_function_modes_are_listed():
-    with torch.overrides.BaseTorchFunctionMode() as mode:
-        assert _internals.function_modes() == [mode]
-    assert _internals.function_modes() == []
-
-
 def test_a_choice_of_sdpa_kernels_is_noticed():
     def state():
         return _internals.is_sdpa_pinned(), _internals.has_only_math_sdpa()
@@ -209,3 +206,117 @@ def test_compiled_code_is_guarded_on_a_context_reader():
     for text in "a", "abc", "a":
         variable.set(text)
         assert function(X).tolist() == [1 + len(text)] * 2
+
+
+def test_the_composite_kernel_is_reached_past_an_override_until_its_library_is_destroyed():
+    q, library = torch.randn(1, 2, 3, 8), torch.library.Library("aten", "IMPL")
+    expected = _internals.TORCH_SDPA(q, q, q, scale=0.5)
+    attnhub.uninstall()  # after a test of patch_sdpa, its kernel is there
+    library.impl("scaled_dot_product_attention", lambda q, *_, **__: q * 0, "AutogradCPU")
+    try:
+        assert not _internals.TORCH_SDPA(q, q, q).any()
+        assert torch.equal(_internals.composite_sdpa(q, q, q, scale=0.5), expected)
+    finally:
+        _internals.destroy_library(library)
+    assert torch.equal(_internals.TORCH_SDPA(q, q, q, scale=0.5), expected)
+
+
+def test_all_but_selective_checkpointing_needs_aten_ops():
+    assert not _internals.needs_aten_ops()
+    assert during(lambda function: torch.vmap(function)(X), lambda _: _internals.needs_aten_ops())
+    for context in forward_ad.dual_level(), FlopCounterMode(display=False):
+        with context:
+            assert _internals.needs_aten_ops()
+    with create_selective_checkpoint_contexts([])[0]:
+        assert _internals.is_intercepted() and not _internals.needs_aten_ops()
+
+
+def test_a_wrapper_has_its_own_dispatch():
+    plain = X, torch.nn.Parameter(X), X.as_subclass(type("Labelled", (torch.Tensor,), {}))
+    assert _internals.has_own_dispatch(Wrapped(X)) and not any(map(_internals.has_own_dispatch, plain))
+
+
+def test_the_forward_of_an_autograd_function_is_noticed():
+    x = torch.ones(2, requires_grad=True)
+    assert during(
+        lambda function: checkpoint(function, x, use_reentrant=True), lambda _: _internals.in_autograd_function()
+    )
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        with mode():
+            assert not _internals.in_autograd_function()
+
+
+def test_a_count_reaches_autograds_threads_and_no_others(device):
+    seen, x = [], torch.ones((), device=device, requires_grad=True)
+    x.register_hook(lambda _: seen.append(_internals.thread_count("test")))
+    thread = threading.Thread(target=lambda: seen.append(_internals.thread_count("test")))
+    _internals.set_thread_count("test", 2)
+    x.sin().backward()
+    thread.start()
+    thread.join(60)
+    _internals.set_thread_count("test", 0)
+    x.sin().backward()
+    assert seen == [2, 0, 0]
+
+
+def test_compiled_code_is_guarded_on_a_result_reader():
+    answers = [0]
+    reader = _internals.result_reader(lambda: answers[-1])
+    function = torch.compile(lambda x: x + reader.value, backend="eager", fullgraph=True)
+    for answer in False, True, False:
+        answers.append(answer)
+        assert function(X).tolist() == [1 + answer] * 2
+
+
+def test_a_decorated_generator_leaves_its_context_between_steps():
+    def steps():
+        yield torch.is_grad_enabled()
+
+    assert [(inside, torch.is_grad_enabled()) for inside in _internals.decorated(steps, torch.no_grad)()] == [
+        (False, True)
+    ]
+
+
+def test_a_function_that_is_never_compiled_keeps_its_callees_eager():
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    def outer(x):
+        return inner(x)
+
+    _internals.never_compile(outer)
+    assert torch.compile(outer, backend="eager")(X).tolist() == [1, 1]
+    assert torch.compile(lambda x: outer(x), backend="eager", fullgraph=True)(X).tolist() == [2, 2]
+
+
+def test_a_function_is_replaced_in_code_compiled_from_then_on():
+    function = torch.compile(lambda x: torch.signbit(x), backend="eager", fullgraph=True)
+    assert not function(X).any()
+    _internals.replace_when_compiling(torch.signbit, _is_positive, lambda x: REPLACING[0])
+    try:
+        assert not function(X).any()
+        _internals.forget_compiled_code()
+        assert function(X).all()
+    finally:
+        REPLACING[0] = False
+    assert not function(X).any()
+
+
+def _is_positive(x):
+    return x > 0
+
+
+def test_multi_head_attention_is_traced_down_to_sdpa():
+    layer, x, targets = torch.nn.MultiheadAttention(8, 2), torch.randn(5, 2, 8), []
+    padding, copy = torch.zeros(2, 5), _internals.traceable_multi_head_attention()
+
+    def attend(x):
+        weights = layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0, *layer.out_proj.parameters()
+        return copy(x, x, x, 8, 2, *weights, key_padding_mask=padding, need_weights=False)[0]
+
+    def backend(graph, _):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    torch.testing.assert_close(torch.compile(attend, backend=backend, fullgraph=True)(x), layer(x, x, x)[0])
+    assert _internals.TORCH_SDPA in targets

@@ -127,8 +127,8 @@ def test_malformed_calls_raise_torchs_error_and_attnhubs_in_one(change, error, m
     assert isinstance(caught.value, RuntimeError)
 
 
-def test_a_malformed_call_under_the_patch_is_a_runtime_error():
-    with patch_sdpa(), pytest.raises(RuntimeError, match="share a dtype"):
+def test_a_malformed_call_under_the_patch_gets_torchs_error():
+    with patch_sdpa(), pytest.raises(RuntimeError, match="to have the same dtype"):
         torch_sdpa(torch.randn(2, 4, 6, 8), *heads_first()[1:])
 
 
@@ -334,10 +334,11 @@ def test_an_encoder_can_still_be_scripted_and_compiled():
     assert_close(torch.jit.script(model)(*inputs), expected)
 
 
-def test_a_transposed_padding_mask_is_refused_as_torch_refuses_it():
+def test_a_transposed_padding_mask_is_refused_in_compiled_code_too():
     layer, x = nn.MultiheadAttention(16, 2, batch_first=True), torch.randn(2, 5, 16)
-    with patch_sdpa(), pytest.raises(AssertionError, match=r"shape \(2, 5\)"):
-        layer(x, x, x, key_padding_mask=torch.zeros(5, 2), need_weights=False)
+    compiled = torch.compile(lambda *inputs, **keywords: layer(*inputs, **keywords), backend="eager")
+    with patch_sdpa(), pytest.raises(AssertionError, match=r"key_padd"):
+        compiled(x, x, x, key_padding_mask=torch.zeros(5, 2), need_weights=False)
 
 
 def test_a_patch_that_is_never_entered_warns():
@@ -360,6 +361,56 @@ def test_the_patch_may_be_entered_in_compiled_code():
     with attnhub.record() as decisions:
         assert_close(torch.compile(model, fullgraph=True, backend="eager")(q), torch_sdpa(q, q, q))
     assert len(decisions) == 1
+
+
+def test_a_block_outlasts_a_graph_break():
+    def model(q):
+        with patch_sdpa():
+            q = torch_sdpa(q, q, q)
+            torch._dynamo.graph_break()
+            return torch_sdpa(q, q, q)
+
+    q = torch.randn(1, 2, 6, 8)
+    with attnhub.record() as decisions:
+        out = torch.compile(model, backend="eager")(q)
+        assert_close(out, torch_sdpa(*[torch_sdpa(q, q, q)] * 3))
+    assert len(decisions) == 2
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_patch_decorates_a_function(compiled):
+    @patch_sdpa()
+    def model(q):
+        return torch_sdpa(q, q, q)
+
+    q = torch.randn(1, 2, 6, 8)
+    with attnhub.record() as decisions:
+        for _ in range(2):
+            assert_close(
+                torch.compile(model, fullgraph=True, backend="eager", disable=not compiled)(q), torch_sdpa(q, q, q)
+            )
+    assert len(decisions) == 2 and model.__name__ == "model"
+
+
+def test_a_decorated_generator_is_patched_only_while_it_runs():
+    @patch_sdpa()
+    def steps(q):
+        for _ in range(2):
+            yield torch_sdpa(q, q, q)
+
+    q = torch.randn(1, 2, 6, 8)
+    with attnhub.record() as decisions:
+        for out in steps(q):
+            assert_close(out, torch_sdpa(q, q, q))
+    assert len(decisions) == 2
+
+
+def test_the_patch_refuses_to_decorate_a_coroutine():
+    async def serve():
+        pass
+
+    with pytest.raises(TypeError, match="async function"):
+        patch_sdpa()(serve)
 
 
 @pytest.mark.parametrize("differentiate", [torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
@@ -413,7 +464,7 @@ def test_nested_tensors_are_left_to_torch():
     x = torch.nested.nested_tensor(parts)
     with pytest.raises(TypeError, match="nested"):
         scaled_dot_product_attention(x, x, x)
-    with patch_sdpa(), pytest.warns(UserWarning, match="leaves attention over nested tensors"):
+    with patch_sdpa():
         out = torch_sdpa(x, x, x)
     assert_close(out.unbind(), [torch_sdpa(part, part, part) for part in parts])
 
