@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -37,10 +38,9 @@ def package_versions() -> dict[str, str]:
     """The versions that a table's times depend on, read without importing anything."""
     found = {"torch": str(torch.__version__)}
     for name in sorted({spec.distribution for spec in registry().specs.values() if spec.distribution}):
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
+        # Given a path of its own, the search skips the stand-ins that `install()` adds.
+        if installed := next(iter(metadata.distributions(name=name, path=list(sys.path))), None):
+            found[name] = installed.version
     return found
 
 
