@@ -60,7 +60,7 @@ __all__ = [
 ]
 
 # Imported on first use, which keeps `import attnhub` quick.
-_LAZY_MODULES = ("distributed", "flash_attn", "plugin")
+_LAZY_MODULES = ("distributed", "flash_attn", "flash_attn_interface", "plugin", "xformers")
 _LAZY_NAMES = {
     "Decision": "routing.decision",
     "benchmark": "bench.report",

@@ -6,7 +6,7 @@ import typer
 
 import attnhub
 from attnhub.call.errors import UnsupportedError
-from attnhub.cli import bench, explain, info, tune, verify
+from attnhub.cli import bench, explain, info, run, tune, verify
 from attnhub.cli.output import errors, printable
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ app.command()(explain.explain)
 app.command()(bench.bench)
 app.command()(tune.tune)
 app.command()(verify.verify)
+app.command(context_settings=run.SETTINGS)(run.run)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
-"""flash-attn's scalar arguments as attnhub's. Its operators also take tensors and NumPy values for them."""
+"""flash-attn's arguments as attnhub's. Its operators also take tensors and NumPy values for scalars."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from attnhub.call import check_scalars as scalars
+from attnhub.call import check_tensors as check
+from attnhub.call.torch_internals import autocast_dtype
 
 
 def scoring(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any) -> dict[str, Any]:
@@ -40,6 +43,37 @@ def integer(name: str, value: Any) -> int:
 def length_bound(name: str, value: Any, loosest: Any) -> Any:
     """Callers pass `lengths.max()`. Compiled code cannot read that, and any larger bound is as right."""
     return loosest if isinstance(value, Tensor) and torch.compiler.is_compiling() else integer(name, value)
+
+
+def tokens(name: str, packed: Tensor) -> int:
+    return check.operand(name, packed, ("tokens", "heads", "dim"), None).shape[0]
+
+
+def unstack(name: str, stacked: Tensor, *leading: str) -> tuple[Tensor, ...]:
+    axes = (*leading, str(len(name)), "heads", "dim")
+    if check.operand(name, stacked, axes, None).shape[-3] != len(name):
+        raise ValueError(f"{name} must be ({', '.join(axes)}), but has shape {tuple(stacked.shape)}")
+    return stacked.unbind(-3)
+
+
+def keeping_half_precision(q: Tensor, k: Tensor, v: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """flash-attn ignores autocast, so the calls that it accepts must keep their dtype."""
+    if autocast_dtype(check.tensor("q", q, None)):
+        dtypes = {q.dtype, check.tensor("k", k, None).dtype, check.tensor("v", v, None).dtype}
+        if len(dtypes) == 1 and q.dtype.itemsize == 2:
+            return torch.autocast(q.device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """From (B, S, 3, H, D), or from (B, S, H + 2 * Hk, D)."""
+    if check.floats("qkv", qkv, None).ndim != 4:
+        return unstack("qkv", qkv, "batch", "seq")
+    heads = 0 if num_heads_q is None else integer("num_heads_q", num_heads_q)
+    kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
+    if odd or min(heads, kv_heads) < 1:
+        raise ValueError(f"a 4-D qkv must have num_heads_q + 2 * Hk heads, but has {qkv.shape[2]} for {num_heads_q=}")
+    return qkv.split([heads, kv_heads, kv_heads], 2)
 
 
 def _window(window_size: Any) -> Any:

@@ -9,28 +9,41 @@ from attnhub.api.attention import kvcache_attention
 from attnhub.call import check_tensors as check
 from attnhub.call.check_calls import check_keywords
 from attnhub.call.inputs import CacheTensors, Options
+from attnhub.flash_attn._rotation import rotate_by_position
 
 
 def locate_sequences(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, cache_batch_idx: Tensor | None, block_table: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    batch: int, device: torch.device, k_cache: Tensor, v_cache: Tensor, cache_batch_idx: Tensor | None,
+    pages: Tensor | None, pages_name: str,
+) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
     """The caches and the page table that give each sequence its slots. Nothing is copied."""
-    batch = check.operand("q", q, ("batch", "seq", "heads", "dim"), None).shape[0]
     for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
-        check.operand(name, cache, ("rows or pages", "slots", "heads", "dim"), q.device)
-    if block_table is not None:
+        check.operand(name, cache, ("rows or pages", "slots", "heads", "dim"), device)
+    if pages is not None:
         if cache_batch_idx is not None:
-            raise ValueError("cache_batch_idx cannot be combined with block_table: pass block_table[cache_batch_idx]")
-        table = check.indices("block_table", block_table, batch, q.device, "pages per sequence")
+            raise ValueError(
+                f"cache_batch_idx cannot be combined with {pages_name}: pass {pages_name}[cache_batch_idx]"
+            )
+        table = check.indices(pages_name, pages, batch, device, "pages per sequence")
         return k_cache, v_cache, table
     if cache_batch_idx is not None:  # a row is one large page
-        rows = check.indices("cache_batch_idx", cache_batch_idx, batch, q.device)
+        rows = check.indices("cache_batch_idx", cache_batch_idx, batch, device)
         return k_cache, v_cache, rows[:, None]
     return (k_cache[:batch], v_cache[:batch], None) if k_cache.shape[0] > batch else (k_cache, v_cache, None)
 
 
 def slots_per_sequence(k_cache: Tensor, table: Tensor | None) -> int:
     return k_cache.shape[1] * (1 if table is None else table.shape[1])
+
+
+def lengths(cache_seqlens: Any, k_new: Tensor | None, batch: int, k_cache: Tensor, table: Tensor | None) -> Any:
+    """Without `cache_seqlens` every slot counts."""
+    if cache_seqlens is None:
+        if k_new is not None:
+            raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
+        return slots_per_sequence(k_cache, table)
+    is_scalar = isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim == 0
+    return cache_seqlens.to(k_cache.device).expand(batch) if is_scalar else cache_seqlens
 
 
 def attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, **keywords: Any) -> Any:
@@ -59,7 +72,7 @@ def _attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, keywords: dict[str, Any
     k_new = keywords.get("k_new")
     # attnhub turns each query by its own position. flash-attn counts from the old length, and counts up only under
     # a causal or window mask. The two agree in an ordinary step.
-    if keywords.get("rotary_cos") is not None and isinstance(k_new, Tensor):
+    if keywords.get("rotary_cos") is not None and isinstance(k_new, Tensor) and "cu_seqlens_q" not in keywords:
         one_query_a_key = k_new.shape[1:2] == q.shape[1:2]
         if not (one_query_a_key and (q.shape[1] == 1 or keywords["causal"])):
             call = check_keywords("cache", "", q=q, k_cache=k_cache, v_cache=v_cache, **keywords)
@@ -77,17 +90,7 @@ def _turn_as_flash_attn(tensors: CacheTensors, options: Options) -> tuple[Tensor
 
     def turn(x: Tensor, step: int) -> Tensor:
         positions = tensors.cache_lengths[:, None].long() + step * torch.arange(x.shape[1], device=x.device)
-        rows = positions.clamp(0, cos.shape[0] - 1)[..., None]
-        turned = _rotate(x, cos[rows], sin[rows], options["rotary_interleaved"])
-        return turned.masked_fill((positions >= cos.shape[0])[..., None, None], torch.nan)
+        return rotate_by_position(x, cos, sin, positions.clamp(min=0), options["rotary_interleaved"])
 
     is_banded = any(side is not None and side < slots for side in (options["left"], options["right"]))
     return turn(q, int(is_banded)), turn(k_new, 1)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    width, pair_axis = 2 * cos.shape[-1], -1 if interleaved else -2
-    pairs = x[..., :width].unflatten(-1, (width // 2, 2) if interleaved else (2, width // 2))
-    first, second = pairs.to(check.statistics_dtype(x.dtype)).unbind(pair_axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], pair_axis)
-    return torch.cat([turned.flatten(-2).to(x.dtype), x[..., width:]], -1)

@@ -1,8 +1,7 @@
 """flash-attn 2's seven functions, as calls of attnhub's three. docs/migrating.md lists where they differ."""
 
-import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from attnhub.api.attention import attention, varlen_attention
 from attnhub.call import check_tensors as check
 from attnhub.call.errors import UnsupportedError
-from attnhub.call.torch_internals import autocast_dtype
 from attnhub.flash_attn import _arguments, _cache
 from attnhub.integrations.errors import raising_runtime_errors
 
@@ -27,7 +25,7 @@ def flash_attn_func(
     """
     keywords = _arguments.scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     keywords |= _arguments.training(dropout_p, deterministic, return_attn_probs)
-    with _keeping_half_precision(q, k, v):
+    with _arguments.keeping_half_precision(q, k, v):
         return _results(attention(q, k, v, **keywords))
 
 
@@ -38,7 +36,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_func` for kv (B, Sk, 2, Hk, D)."""
-    k, v = _unstack("kv", kv, "batch", "seq")
+    k, v = _arguments.unstack("kv", kv, "batch", "seq")
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
@@ -51,7 +49,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_func` for qkv (B, S, 3, H, D)."""
-    q, k, v = _unstack("qkv", qkv, "batch", "seq")
+    q, k, v = _arguments.unstack("qkv", qkv, "batch", "seq")
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
@@ -71,11 +69,11 @@ def flash_attn_varlen_func(
     """
     scoring = _arguments.scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     training = _arguments.training(dropout_p, deterministic, return_attn_probs)
-    longest_q = _arguments.length_bound("max_seqlen_q", max_seqlen_q, _tokens("q", q))
+    longest_q = _arguments.length_bound("max_seqlen_q", max_seqlen_q, _arguments.tokens("q", q))
     if block_table is None:
-        longest_k = _arguments.length_bound("max_seqlen_k", max_seqlen_k, _tokens("k", k))
+        longest_k = _arguments.length_bound("max_seqlen_k", max_seqlen_k, _arguments.tokens("k", k))
         lengths = cu_seqlens_q, cu_seqlens_k, longest_q, longest_k
-        with _keeping_half_precision(q, k, v):
+        with _arguments.keeping_half_precision(q, k, v):
             return _results(varlen_attention(q, k, v, *lengths, **scoring | training))
     if training["dropout_p"]:
         raise UnsupportedError(f"dropout_p={dropout_p} cannot be combined with block_table, which is for inference")
@@ -97,7 +95,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_varlen_func` for kv (key tokens, 2, Hk, D)."""
-    k, v = _unstack("kv", kv, "tokens")
+    k, v = _arguments.unstack("kv", kv, "tokens")
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale, causal, window_size,
         softcap, alibi_slopes, deterministic, return_attn_probs,
@@ -111,7 +109,7 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """`flash_attn_varlen_func` for qkv (tokens, 3, H, D)."""
-    q, k, v = _unstack("qkv", qkv, "tokens")
+    q, k, v = _arguments.unstack("qkv", qkv, "tokens")
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale, causal, window_size, softcap,
         alibi_slopes, deterministic, return_attn_probs,
@@ -134,13 +132,11 @@ def flash_attn_with_kvcache(
     """
     _arguments.integer("num_splits", num_splits)
     returns_lse = _arguments.flag("return_softmax_lse", return_softmax_lse)
-    k_cache, v_cache, table = _cache.locate_sequences(q, k_cache, v_cache, cache_batch_idx, block_table)
-    if cache_seqlens is None:
-        if k is not None:
-            raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
-        cache_seqlens = _cache.slots_per_sequence(k_cache, table)
-    elif isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim == 0:
-        cache_seqlens = cache_seqlens.to(q.device).expand(q.shape[0])
+    batch = check.operand("q", q, check.LAYOUTS["bshd"], None).shape[0]
+    k_cache, v_cache, table = _cache.locate_sequences(
+        batch, q.device, k_cache, v_cache, cache_batch_idx, block_table, "block_table"
+    )
+    cache_seqlens = _cache.lengths(cache_seqlens, k, batch, k_cache, table)
     result = _cache.attend(
         q, k_cache, v_cache, cache_lengths=cache_seqlens, cache_starts=cache_leftpad, page_table=table, k_new=k,
         v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
@@ -157,21 +153,9 @@ def _results(result: Tensor | tuple[Tensor, Tensor]) -> Any:
     return out, lse.masked_fill(lse == -torch.inf, torch.inf), out.new_empty(0)
 
 
-def _tokens(name: str, packed: Tensor) -> int:
-    return check.operand(name, packed, ("tokens", "heads", "dim"), None).shape[0]
+def _refuse_raw_pass(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError("attnhub.flash_attn has only flash-attn's public functions, not its raw passes")
 
 
-def _unstack(name: str, stacked: Tensor, *leading: str) -> tuple[Tensor, ...]:
-    axes = (*leading, str(len(name)), "heads", "dim")
-    if check.operand(name, stacked, axes, None).shape[-3] != len(name):
-        raise ValueError(f"{name} must be ({', '.join(axes)}), but has shape {tuple(stacked.shape)}")
-    return stacked.unbind(-3)
-
-
-def _keeping_half_precision(q: Tensor, k: Tensor, v: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """flash-attn ignores autocast, so the calls that it accepts must keep their dtype."""
-    if autocast_dtype(check.tensor("q", q, None)):
-        dtypes = {q.dtype, check.tensor("k", k, None).dtype, check.tensor("v", v, None).dtype}
-        if len(dtypes) == 1 and q.dtype.itemsize == 2:
-            return torch.autocast(q.device.type, enabled=False)
-    return contextlib.nullcontext()
+# diffusers gives flash-attn up unless it can import these. It calls them only for context parallelism.
+_wrapped_flash_attn_forward = _wrapped_flash_attn_backward = _refuse_raw_pass

@@ -1,6 +1,7 @@
 """Whether a backend works on a target, found by importing and probing it on first need."""
 
 import functools
+import inspect
 import pkgutil
 import threading
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from attnhub.registry.specs import registry
 from attnhub.registry.targets import Target
 
 _lock = threading.RLock()
+_STAND_INS = "attnhub.flash_attn", "attnhub.xformers"
 
 
 class Installation(NamedTuple):
@@ -47,7 +49,9 @@ def installed(name: str, target: Target) -> Installation:
         return expected
     try:
         with _lock, torch.no_grad(), without_autocast(target.device):
-            backend = pkgutil.resolve_name(spec.adapter)()
+            adapter = pkgutil.resolve_name(spec.adapter)
+            _refuse_stand_ins(adapter)
+            backend = adapter()
             version, lacks = backend.probe(target.device)
         build_limits = files.validate(lacks, tuple[Limit, ...], f"the probe of {name}")
     except torch.OutOfMemoryError:
@@ -61,6 +65,14 @@ def installed(name: str, target: Target) -> Installation:
             defect = f"known defect, {limit.because} ({limit.source})"
             return Installation(f"version {version} has a {defect}. {spec.install}".strip(), version=version)
     return Installation(None, backend, version, limits)
+
+
+def _refuse_stand_ins(adapter: object) -> None:
+    """After `install()`, the package that an adapter imported may be attnhub under another name."""
+    for imported in getattr(inspect.getmodule(adapter), "__dict__", {}).values():
+        is_our_function = inspect.isfunction(imported) and str(imported.__module__).startswith(_STAND_INS)
+        if is_our_function or (inspect.ismodule(imported) and "__attnhub_stand_in__" in vars(imported)):
+            raise ModuleNotFoundError(f"{imported.__name__} is attnhub's stand-in")
 
 
 def backend_for(name: str, target: Target, problem: Problem) -> Backend:

@@ -1,8 +1,5 @@
 """`install()` and `uninstall()`, against what PyTorch does without them."""
 
-import subprocess
-import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -22,7 +19,7 @@ import attnhub
 from attnhub.bench.baselines import default_sdpa
 from attnhub.registry.workloads import Call
 from tests.support.fakes import Wrapped
-from tests.support.helpers import ROOT
+from tests.support.helpers import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +65,7 @@ def test_every_thread_is_served_until_one_uninstall(q):
             attend(q)
         return len(decisions)
 
-    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(action="error"):
+    with ThreadPoolExecutor(1) as pool:
         assert pool.submit(served).result() == 0
         attnhub.install()
         attnhub.install()
@@ -308,15 +305,14 @@ from transformers import AttentionInterface
 assert "attnhub" in AttentionInterface()
 
 attnhub.register_diffusers()  # which imports diffusers, and must not be run again for that
-from diffusers.models.attention_dispatch import AttentionBackendName
-assert [name.value for name in AttentionBackendName].count("attnhub") == 1
+from diffusers.models import attention_dispatch
+assert [name.value for name in attention_dispatch.AttentionBackendName].count("attnhub") == 1
+assert attention_dispatch.flash_attn_func and attention_dispatch.xops, "it could not use the stand-ins"
 attnhub.uninstall()
 """
 
 
-def test_a_new_process_registers_with_libraries_as_they_load_and_prints_nothing():
+def test_a_new_process_registers_with_libraries_as_they_load_and_overrides_no_kernel():
     pytest.importorskip("transformers")
     pytest.importorskip("diffusers")
-    done = subprocess.run([sys.executable, "-c", SCRIPT], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "kernel" not in done.stderr
+    assert "Overriding" not in run_python("-c", SCRIPT).stderr

@@ -10,8 +10,8 @@ from tests.support.helpers import ROOT
 
 # A layer may import only from itself and those before it.
 HUB = [
-    "call", "plugin", "registry", "routing", "runtime", "api", "integrations", "flash_attn", "distributed",
-    "conformance", "bench", "cli", "__main__",
+    "call", "plugin", "registry", "routing", "runtime", "api", "integrations", "flash_attn", "flash_attn_interface",
+    "xformers", "distributed", "conformance", "bench", "cli", "__main__",
 ]  # fmt: skip
 MAY_IMPORT = {layer: set(HUB[: at + 1]) for at, layer in enumerate(HUB)} | {
     f"backends.{folder}": {"call", "plugin", "registry", *(f"backends.{name}" for name in (folder, *below))}

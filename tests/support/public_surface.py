@@ -4,6 +4,7 @@ After adding to it on purpose: python -m tests.support.public_surface > tests/da
 """
 
 import dataclasses
+import importlib
 import inspect
 import re
 from typing import get_args
@@ -11,7 +12,6 @@ from typing import get_args
 import typer
 from pydantic import BaseModel
 
-import attnhub
 from attnhub.bench.compare import Measurement
 from attnhub.bench.report import Benchmark
 from attnhub.cli import app
@@ -21,7 +21,14 @@ from attnhub.registry.workloads import Workload
 from attnhub.routing import stored
 from tests.support.helpers import ROOT
 
-MODULES = attnhub, attnhub.distributed, attnhub.flash_attn, attnhub.flash_attn.bert_padding, attnhub.plugin
+MODULES = [
+    importlib.import_module(f"attnhub{name}")
+    for name in (
+        "", ".distributed", ".flash_attn", ".flash_attn.bert_padding", ".flash_attn.layers.rotary",
+        ".flash_attn.ops.triton.rotary", ".flash_attn_interface", ".plugin", ".xformers.ops", ".xformers.ops.fmha",
+        ".xformers.ops.fmha.attn_bias",
+    )
+]  # fmt: skip
 RESULTS = report.Capabilities, report.BackendStatus, report.Support, Benchmark, Measurement
 # A file leaves out the fields that have their defaults, so those are part of its format.
 FILES = stored.RouteTable, stored.Point, stored.SavedCalls, Workload, schema.Gpu
@@ -36,7 +43,7 @@ def call(name, function):
 
 def describe(name, thing):
     if not inspect.isclass(thing):
-        yield call(name, thing)
+        yield call(name, thing) if callable(thing) else name
     elif issubclass(thing, BaseException):
         yield f"{name}: {thing.__base__.__name__}"
     elif issubclass(thing, BaseModel):

@@ -1,4 +1,4 @@
-"""Running a function once a module has been imported, without importing it."""
+"""Parts for finders that step in as a module loads."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -33,6 +33,7 @@ class AfterImport:
 
     def __init__(self, callbacks: dict[str, Callable[[], None]]) -> None:
         self.callbacks = callbacks
+        self.loading: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = find_elsewhere(self, name, path) if name in self.callbacks else None
@@ -42,5 +43,9 @@ class AfterImport:
 
     def _load(self, loader: Any, module: ModuleType) -> None:
         name = module.__name__
-        loader.exec_module(module)
+        self.loading.add(name)
+        try:
+            loader.exec_module(module)
+        finally:
+            self.loading.discard(name)
         self.callbacks[name]()

@@ -1,0 +1,1 @@
+"""Of flash-attn's fused operators, the rotary one."""
