@@ -138,6 +138,7 @@ def milliseconds(model: Any, row: Row, side: str, step: Step, repeats: int = 1) 
     is_patched = side == "attnhub" and row.patches_sdpa
     model.set_attn_implementation("sdpa" if is_patched else side)
     context: AbstractContextManager[Any] = attnhub.patch_sdpa() if is_patched else nullcontext()
+    attnhub.uninstall()  # an earlier block's kernel would cost SDPA a few microseconds a call
     wait = torch.get_device_module(model.device).synchronize
     with context:
         wait()
