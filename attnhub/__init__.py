@@ -12,6 +12,7 @@ if not (_Path(__file__).parent / "backends").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
 from attnhub.api.attention import attention, kvcache_attention, varlen_attention
+from attnhub.api.masks import block_mask, flex_attention
 from attnhub.api.merge import merge
 from attnhub.call.errors import (
     BackendFailureWarning,
@@ -20,6 +21,7 @@ from attnhub.call.errors import (
     SlowPathWarning,
     UnsupportedError,
 )
+from attnhub.functions.block_mask import BlockMask
 from attnhub.routing.backend_scope import use_backend
 from attnhub.runtime.recording import record
 
@@ -38,14 +40,17 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendFailureWarning",
     "BadIndicesWarning",
+    "BlockMask",
     "Decision",
     "RoutesWarning",
     "SlowPathWarning",
     "UnsupportedError",
     "attention",
     "benchmark",
+    "block_mask",
     "capabilities",
     "explain",
+    "flex_attention",
     "install",
     "kvcache_attention",
     "merge",

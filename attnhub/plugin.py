@@ -26,6 +26,8 @@ class Gradients(NamedTuple):
     v: Tensor
     bias: Tensor | None = None  # needed if `problem.bias_grad`
     sinks: Tensor | None = None  # needed if `problem.sinks_grad`
+    # Needed if `problem.score_mod_grad`: one for each of `score_mod.tensors`, or None where it needs none.
+    score_mod: tuple[Tensor | None, ...] | None = None
 
 
 class Found(NamedTuple):

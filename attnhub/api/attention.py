@@ -1,11 +1,13 @@
 """The three attention calls. docs/api.md has the full meaning of each argument."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
 
 from attnhub.call.check_calls import heads_last, key_bounds
+from attnhub.functions.block_mask import BlockMask
+from attnhub.functions.tracing import trace_score
 from attnhub.runtime.eager import attend
 
 
@@ -22,7 +24,8 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | BlockMask | None = None,
+    score_mod: Callable[..., Any] | None = None,
     key_range: Sequence[Tensor | None] | None = None,
     finite_padding: bool = False,
     deterministic: bool | None = None,
@@ -46,7 +49,8 @@ def attention(
         alibi_slopes: (H,) or (B, H). Subtracts slope * abs(p - j) from each score.
         sinks: (H,) logits that join each row's softmax and carry no value.
         bias: Added to the scores. 4-D, each axis that of (B, H, Sq, Sk) or 1.
-        mask: Boolean, shaped as bias. True keeps.
+        mask: Boolean, shaped as bias, where True keeps. Or what `block_mask` returns, whose empty blocks are skipped.
+        score_mod: A function of (score, b, h, i, j), as in FlexAttention. It comes after the bias, before the masks.
         key_range: (start, end), each (B,) or None. Keeps start <= j < end; positions do not move.
         finite_padding: Promises that hidden keys and values are finite, and hidden bias finite or -inf. Saves a copy.
         deterministic: Give bit-identical results on every run. None follows torch's global setting.
@@ -64,7 +68,10 @@ def attention(
     if layout != "bshd":
         q, k, v = heads_last(layout, q, k, v)
     start, end = (None, None) if key_range is None else key_bounds(key_range)
-    tensors = q, k, v, bias, sinks, alibi_slopes, mask, start, end, None, None, None
+    blocks, function = None, None if score_mod is None else trace_score(score_mod, q)
+    if mask is not None and type(mask) is BlockMask:
+        mask, blocks = None, mask
+    tensors = q, k, v, bias, sinks, alibi_slopes, mask, start, end, None, None, None, blocks, function
     scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding
     results = attend("dense", tensors, scalars, (None, None, layout), backend)
     out = results[0] if layout == "bshd" else results[0].transpose(1, 2)
@@ -87,6 +94,7 @@ def varlen_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
     finite_padding: bool = False,
     deterministic: bool | None = None,
     return_lse: bool | Literal["detached"] = False,
@@ -107,7 +115,8 @@ def varlen_attention(
     Returns:
         The output (query tokens, H, Dv) or, with `return_lse`, the output and the LSE (H, query tokens).
     """
-    tensors = q, k, v, None, sinks, alibi_slopes, None, None, None, cu_seqlens_q, cu_seqlens_k, None
+    function = None if score_mod is None else trace_score(score_mod, q)
+    tensors = q, k, v, None, sinks, alibi_slopes, None, None, None, cu_seqlens_q, cu_seqlens_k, None, None, function
     scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding
     results = attend("packed", tensors, scalars, (max_seqlen_q, max_seqlen_k, "bshd"), backend)
     return tuple(results[:2]) if return_lse else results[0]
@@ -136,6 +145,7 @@ def kvcache_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
     return_lse: bool | Literal["detached"] = False,
     backend: str | None = None,
 ) -> Any:
@@ -163,7 +173,7 @@ def kvcache_attention(
     """
     tensors = (
         q, k_cache, v_cache, cache_lengths, cache_starts, page_table, k_new, v_new, cu_seqlens_q, rotary_cos,
-        rotary_sin, alibi_slopes, sinks,
+        rotary_sin, alibi_slopes, sinks, None if score_mod is None else trace_score(score_mod, q),
     )  # fmt: skip
     scalars = causal, window, return_lse, scale, softcap, finite_cache, rotary_interleaved
     results = attend("cache", tensors, scalars, (max_seqlen_q, max_seqlen_k, "bshd"), backend)

@@ -37,7 +37,10 @@ class Scalar(NamedTuple):
 
 
 class TensorArgument(NamedTuple):
-    """sizes.py checks its shape. Its place in a call's tuple is that of its field in Tensors or CacheTensors."""
+    """A tensor, or a function that holds some. sizes.py checks its shape.
+
+    Its place in a call's tuple is that of its field in Tensors or CacheTensors.
+    """
 
     name: str
     calls: tuple[CallKind, ...]
@@ -105,6 +108,10 @@ TENSORS = (
     TensorArgument("v_new", CACHE, check.like_q, check.as_operand, _APPEND),
     TensorArgument("rotary_cos", CACHE, check.rotary_table, None, _ROTARY),
     TensorArgument("rotary_sin", CACHE, check.rotary_table, None, _ROTARY),
+    TensorArgument("block_mask", DENSE, check.block_mask, None, Feature("block_mask", "block_mask", "a BlockMask")),
+    TensorArgument(
+        "score_mod", ALL, check.function, None, Feature("score_mod", "score_mod", "score_mod"), gradient="grad"
+    ),
 )  # fmt: skip
 
 FEATURES = tuple(dict.fromkeys(row.feature for row in (*TENSORS, *SCALARS) if row.feature))

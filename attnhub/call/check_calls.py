@@ -12,10 +12,12 @@ from torch import Tensor
 from attnhub.call import check_scalars
 from attnhub.call import check_tensors as check
 from attnhub.call.arguments import DEFAULT_OPTIONS, SCALARS_OF, TENSORS_OF, TUPLE_OF
-from attnhub.call.inputs import CacheTensors, CallKind, CheckedCall, Options
+from attnhub.call.inputs import CacheTensors, CallKind, CheckedCall, Options, all_tensors
 from attnhub.call.problem import HUGE, SIZE_FIELDS, TINY, Problem, open_if_wide
 from attnhub.call.sizes import FIXED_FIELDS, SIZES_OF, Bounds, Sizes
 from attnhub.call.torch_internals import autocast_dtype, has_forward_tangent
+from attnhub.functions.block_mask import BlockMask
+from attnhub.functions.tracing import trace_score
 
 
 class Conversions(NamedTuple):
@@ -57,6 +59,10 @@ def check_keywords(kind: CallKind, choice: str, **given: Any) -> CheckedCall:
         given["q"], given["k"], given["v"] = heads_last(layout, given["q"], given["k"], given["v"])
     if given.get("key_range") is not None:
         given["key_start"], given["key_end"] = key_bounds(given["key_range"])
+    if type(given.get("mask")) is BlockMask:
+        given["mask"], given["block_mask"] = None, given["mask"]
+    if given.get("score_mod") is not None:
+        given["score_mod"] = trace_score(given["score_mod"], given["q"])
     tensors = tuple(given.get(name) for name in TUPLE_OF[kind]._fields)
     scalars = tuple(given.get(row.name, row.default) for row in SCALARS_OF[kind])
     return check_call(kind, tensors, scalars, (given.get("max_seqlen_q"), given.get("max_seqlen_k"), layout), choice)[0]
@@ -80,11 +86,11 @@ def check_call(
     conversions = Conversions([(at, row.convert) for at, row in present if row.convert], context)
     converted = TUPLE_OF[kind](*conversions.apply(tensors))
     _check_dtypes(converted)
-    refuse_tangents(converted)
+    refuse_tangents(all_tensors(converted))
     return CheckedCall(kind, converted, _options(kind, converted, scalars, bounds, choice)), conversions
 
 
-def refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
+def refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
     if has_forward_tangent(tensors):
         raise NotImplementedError("attnhub has no forward-mode derivative")
 
@@ -156,5 +162,8 @@ def describe(call: CheckedCall, sizes: Sizes | None = None) -> Problem:
         "rotary": ("interleaved" if options["rotary_interleaved"] else "halves") if fields.get("rotary") else None,
         "bias_dtype": tensors.bias.dtype if fields["bias_shape"] else None,
         "strided": kind != "cache" and not tensors.q.is_contiguous(),
+        "block_mask": tensors.block_mask.text if fields.get("block_mask") else None,
+        "score_mod": tensors.score_mod.text if fields["score_mod"] else None,
+        "score_mod_grad": fields["score_mod"] and tensors.score_mod.requires_grad,
     }
     return Problem(kind, tensors.q.dtype, **fields)

@@ -102,8 +102,20 @@ def bias(name: str, value: Any, context: Context) -> None:
     floats(name, value, context.device)
 
 
+def block_mask(name: str, value: Any, context: Context) -> None:
+    if value.device != context.device:
+        raise ValueError(f"mask is on {value.device}, but q is on {context.device}: give block_mask that device")
+
+
+def function(name: str, value: Any, context: Context) -> None:
+    for x in value.tensors:
+        tensor(f"a tensor that {name} reads", x, context.device)
+
+
 def mask(name: str, value: Any, context: Context) -> None:
     _refuse_causal_bias(name, value)
+    if not isinstance(value, Tensor) and (callable(value) or hasattr(value, "kv_indices")):
+        raise TypeError(f"{name} must be a tensor or what attnhub.block_mask returns: pass it through that first")
     if tensor(name, value, context.device).dtype != torch.bool:
         fix = "pass an additive mask as bias" if value.is_floating_point() else "pass mask.bool()"
         raise TypeError(f"{name} must be boolean (True keeps), but is {value.dtype}: {fix}")

@@ -1,8 +1,12 @@
 """The tensors and options of a checked call."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
+
+from attnhub.functions.block_mask import BlockMask
+from attnhub.functions.program import Function
 
 CallKind = Literal["dense", "packed", "cache"]
 Options = dict[str, Any]  # the checked scalars, under the names that the torch ops give them
@@ -27,6 +31,8 @@ class Tensors(NamedTuple):
     cu_seqlens_q: Tensor | None = None  # (B + 1,)
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None  # (2,) int32, drawn for dropout
+    block_mask: BlockMask | None = None
+    score_mod: Function | None = None
 
 
 class CacheTensors(NamedTuple):
@@ -45,9 +51,15 @@ class CacheTensors(NamedTuple):
     rotary_sin: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
+    score_mod: Function | None = None
 
 
 class CheckedCall(NamedTuple):
     kind: CallKind
     tensors: Any  # Tensors or CacheTensors
     options: Options
+
+
+def all_tensors(arguments: Iterable[Any]) -> list[Any]:
+    """The arguments, with the tensors that a function or a block mask holds in its place."""
+    return [x for each in arguments for x in (each.tensors if isinstance(each, Function | BlockMask) else (each,))]

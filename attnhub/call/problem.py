@@ -59,6 +59,9 @@ class Problem(NamedTuple):
     cache_layout: Literal["rows", "aligned", "any"] = "rows"
     finite_padding: bool = False
     partial_keys: bool = False  # the LSE that the backward pass gets covers more keys than the call holds
+    block_mask: str | None = None  # the text of its program
+    score_mod: str | None = None  # likewise
+    score_mod_grad: bool = False  # a tensor that it reads needs a gradient
 
     @property
     def is_empty(self) -> bool:
@@ -70,7 +73,7 @@ class Problem(NamedTuple):
 
     @property
     def may_have_empty_rows(self) -> bool:
-        if self.key_range or self.bias_shape or self.mask_shape:
+        if self.key_range or self.bias_shape or self.mask_shape or self.block_mask or self.score_mod:
             return True
         if self.call == "dense":
             return self.right is not None and self.seq_q - self.seq_k > self.right

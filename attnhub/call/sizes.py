@@ -13,6 +13,7 @@ from attnhub.call.check_scalars import integer, length_bound
 from attnhub.call.check_tensors import divides, index_shape
 from attnhub.call.inputs import CacheTensors
 from attnhub.call.problem import round_up
+from attnhub.functions.block_mask import BlockMask
 
 FIXED_FIELDS = "heads", "kv_heads", "dim", "dim_v", "equal_lengths", "page_size", "cache_layout"
 Bounds = tuple[Any, ...]  # max_seqlen_q, max_seqlen_k, and the layout in which messages quote shapes
@@ -22,7 +23,7 @@ Sizes = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
 def dense_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = False) -> Any:
-    q, k, v, bias, sinks, slopes, mask, key_start, key_end, _, _, _ = tensors
+    q, k, v, bias, sinks, slopes, mask, key_start, key_end, _, _, _, block_mask, score_mod = tensors
     batch, seq_q, heads, dim = q.shape
     k_batch, seq_k, kv_heads, k_dim = k.shape
     v_batch, seq_v, v_heads, dim_v = v.shape
@@ -39,6 +40,10 @@ def dense_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
         index_shape("the end of key_range", key_end, batch)
     bias_shape = None if bias is None else _per_score_shape("bias", bias, (batch, heads, seq_q, seq_k))
     mask_shape = None if mask is None else _per_score_shape("mask", mask, (batch, heads, seq_q, seq_k))
+    if block_mask is not None:
+        _check_block_mask(block_mask, (batch, heads, seq_q, seq_k))
+    if score_mod is not None:
+        score_mod.check_limits("score_mod", (batch, heads, seq_q, seq_k))
     if check_only:
         return batch
     return (batch, seq_q, seq_k, batch * seq_q, batch * seq_k, bias_shape, mask_shape, seq_k), (
@@ -48,7 +53,7 @@ def dense_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
 
 
 def packed_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = False) -> Any:
-    q, k, v, _, sinks, slopes, _, _, _, offsets_q, offsets_k, _ = tensors
+    q, k, v, _, sinks, slopes, _, _, _, offsets_q, offsets_k, _, _, score_mod = tensors
     tokens_q, heads, dim = q.shape
     tokens_k, kv_heads, k_dim = k.shape
     tokens_v, v_heads, dim_v = v.shape
@@ -63,6 +68,8 @@ def packed_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fa
         )
     if sinks is not None or slopes is not None:
         _check_per_head(sinks, slopes, batch, heads)
+    if score_mod is not None:
+        score_mod.check_limits("score_mod", (batch, heads))
     seq_q, seq_k = length_bound("max_seqlen_q", bounds[0]), length_bound("max_seqlen_k", bounds[1])
     if check_only:
         return batch
@@ -74,7 +81,7 @@ def packed_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fa
 
 
 def cache_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = False) -> Any:
-    q, k_cache, v_cache, lengths, starts, table, k_new, v_new, offsets, cos, sin, slopes, sinks = tensors
+    q, k_cache, v_cache, lengths, starts, table, k_new, v_new, offsets, cos, sin, slopes, sinks, score_mod = tensors
     pages, slots, kv_heads, k_dim = k_cache.shape
     v_pages, v_slots, v_heads, dim_v = v_cache.shape
     if offsets is None:
@@ -109,6 +116,8 @@ def cache_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
         index_shape("cache_starts", starts, batch)
     if sinks is not None or slopes is not None:
         _check_per_head(sinks, slopes, batch, heads)
+    if score_mod is not None:
+        score_mod.check_limits("score_mod", (batch, heads))
     most_q = None if bounds[0] is None else length_bound("max_seqlen_q", bounds[0])
     most_k = None if bounds[1] is None else length_bound("max_seqlen_k", bounds[1])
     if most_q is not None and offsets is None and most_q < seq_q:
@@ -191,6 +200,21 @@ def _per_score_shape(name: str, x: Tensor, scores: tuple[int, ...]) -> tuple[int
                 f"each axis of {name} must be that of (B, H, Sq, Sk) = {scores} or 1, but its shape is {shape}"
             )
     return shape
+
+
+def _check_block_mask(mask: BlockMask, scores: tuple[int, ...]) -> None:
+    for axis, (size, full) in enumerate(zip(mask.shape, scores, strict=True)):
+        if size != full and (size != 1 or axis > 1):
+            raise ValueError(
+                f"mask was made for the shape {mask.shape}, but this call has (B, H, Sq, Sk) = {scores}. Only B and H "
+                "may be 1 instead"
+            )
+        if size != full and not mask.broadcasts[axis]:
+            raise ValueError(
+                f"the mask function reads {'bh'[axis]}, but block_mask was given {'BH'[axis]} = 1 where this call has "
+                f"{full}: give it the full size"
+            )
+    mask.function.check_limits("the mask function", scores)
 
 
 def _ones(shape: tuple[int, ...]) -> tuple[bool, ...]:

@@ -7,7 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from attnhub.api.masks import block_mask
 from attnhub.call.inputs import CallKind
+from attnhub.conformance import patterns
 from attnhub.conformance.oracle import visibility
 
 
@@ -30,8 +32,10 @@ class Case:
     sinks: bool = False
     bias: str | None = None  # the axes that it has, of "bhqk"
     bias_dtype: torch.dtype | None = None
-    learned: bool = True  # whether bias and sinks get gradients
+    learned: bool = True  # whether bias, sinks and the tensors of the score function get gradients
     mask: str | None = None
+    block_mask: patterns.MaskName | None = None
+    score_mod: patterns.ScoreName | None = None
     key_range: bool = False
     deterministic: bool = False
     return_lse: bool | Literal["detached"] = "detached"
@@ -73,6 +77,26 @@ class Inputs:
             self._make_cache()
         else:
             self._make_operands()
+        self.captured: dict[str, Tensor] = {}  # the tensors of the score function
+        if case.score_mod:
+            self.captured = patterns.score_tensors(case.score_mod, self.batch, case.heads, self._floats)
+            self.keywords["score_mod"] = patterns.score_function(case.score_mod, **self.captured)
+        if case.block_mask:
+            shape = self.batch, case.heads, max(case.queries, default=0), max(self.key_counts, default=0)
+            self.mask_function = patterns.mask_function(case.block_mask, shape, self._floats)
+            self.keywords["mask"] = block_mask(self.mask_function, shape, device=device)
+
+    def dense_mask(self) -> Tensor:
+        """The block mask, as its function gives it to plain torch."""
+        shape = self.keywords["mask"].shape
+        h, i, j = torch.meshgrid([torch.arange(size, device=self.device) for size in shape[1:]], indexing="ij")
+        mask = torch.empty(shape, dtype=torch.bool, device=self.device)
+        for b in range(self.batch):
+            mask[b] = self.mask_function(b, h, i, j)
+        return mask
+
+    def _floats(self, *shape: int) -> Tensor:
+        return self.random(*shape, dtype=torch.promote_types(self.case.dtype, torch.float32))
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device, dtype or self.case.dtype)

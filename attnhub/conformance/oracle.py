@@ -13,7 +13,7 @@ from torch import Tensor
 def reference(q: Tensor, k: Tensor, v: Tensor, dropout_factors: Any = None, **keywords: Any) -> tuple[Tensor, Tensor]:
     """Output and LSE, in the dtype of q, for the arguments of any of the three calls. Writes a cache as they do.
 
-    `dropout_factors[sequence]` is (H, Sq, Sk), and multiplies the weights.
+    `dropout_factors[sequence]` is (H, Sq, Sk), and multiplies the weights. `mask` must be a tensor.
     """
     if keywords.get("layout") == "bhsd":
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -83,6 +83,8 @@ def _one_sequence(
         scores = scores - slopes.to(q.dtype)[:, None, None] * ahead.abs().to(q.dtype)
     if (bias := keywords.get("bias")) is not None:
         scores = scores + _own(bias, sequence).to(q.dtype)
+    if (score_mod := keywords.get("score_mod")) is not None:
+        scores = _modified(scores, score_mod, sequence, visible)
     scores = scores.masked_fill(~visible, -torch.inf)
 
     sinks = keywords.get("sinks")
@@ -94,6 +96,17 @@ def _one_sequence(
     if dropout_factors is not None:
         weights = weights * dropout_factors.to(q.dtype)
     return (weights @ v).transpose(0, 1), _log_sum_exp(scores).masked_fill(is_empty[..., 0], -torch.inf).T
+
+
+def _modified(scores: Tensor, score_mod: Any, sequence: int, visible: Tensor) -> Tensor:
+    """The function gets only the scores that stay visible, as a vector: its derivative at the others may be NaN."""
+
+    def at(is_chosen: Tensor) -> Tensor:
+        place = h, i, j = is_chosen.nonzero(as_tuple=True)
+        new = torch.as_tensor(score_mod(scores[place], torch.full_like(h, sequence), h, i, j), device=h.device)
+        return torch.full_like(scores, -torch.inf).index_put(place, new.to(scores.dtype))
+
+    return at(at(visible.expand(scores.shape)) != -torch.inf)
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Running a call on a backend, and comparing everything that it gives with the oracle."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from attnhub.api.explain import function_for
 from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
+from attnhub.conformance.patterns import score_function
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
 # In units of eps times the largest true value. Half types are accumulated in float32; the others have nothing wider.
@@ -18,7 +20,9 @@ ROUNDING_FLOOR = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 16, torch.
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _RESULTS = ("out", "lse", "k_cache", "v_cache")
 
-Arguments = dict[str, Any]  # q, k and v among the keywords
+# q, k and v among the keywords. A "dense_mask" is what the oracle gets for the mask. With "make_score_mod", the tensors
+# named in "captured" are among them too, and it makes the score function from those.
+Arguments = dict[str, Any]
 
 
 class Mismatch(AssertionError):
@@ -29,7 +33,13 @@ def check_case(case: Case, backend: str, device: torch.device) -> None:
     """Raises Mismatch, or UnsupportedError if the backend refuses the case."""
     inputs = Inputs(case, device)
     arguments = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.keywords, "backend": backend}
-    wanted = () if not case.grad or case.call == "cache" else _DIFFERENTIABLE if case.learned else _DIFFERENTIABLE[:3]
+    if case.block_mask:
+        arguments["dense_mask"] = inputs.dense_mask()
+    if case.score_mod:
+        arguments |= inputs.captured | {"captured": tuple(inputs.captured)}
+        arguments["make_score_mod"] = partial(score_function, case.score_mod)
+    wanted = (*_DIFFERENTIABLE, *inputs.captured) if case.learned else _DIFFERENTIABLE[:3]
+    wanted = wanted if case.grad and case.call != "cache" else ()
     check_call(arguments, wanted, lambda like: inputs.strided(inputs.random(*like.shape, dtype=like.dtype)))
 
 
@@ -51,7 +61,7 @@ def check_call(
     if arguments.get("dropout_p"):
         arguments = arguments | {"dropout_factors": _dropout_factors(arguments)}
     in_float64 = {name: x.double() if _is_float(x) else x for name, x in arguments.items()}
-    truth, plain = (_evaluate(reference, each, wanted, gradients_for) for each in (in_float64, arguments))
+    truth, plain = (_evaluate(_reference, each, wanted, gradients_for) for each in (in_float64, arguments))
     faults = [find_fault(name, x, truth[name], plain[name], arguments["q"].dtype) for name, x in got.items()]
     if any(faults):
         raise Mismatch("; ".join(filter(None, faults)))
@@ -77,8 +87,20 @@ def _is_float(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+def _with_score_mod(make_score_mod: Any = None, captured: tuple[str, ...] = (), **arguments: Any) -> Arguments:
+    tensors = {name: arguments.pop(name) for name in captured}
+    return arguments | ({"score_mod": make_score_mod(**tensors)} if make_score_mod else {})
+
+
+def _reference(dense_mask: Tensor | None = None, **arguments: Any) -> tuple[Tensor, Tensor]:
+    return reference(**_with_score_mod(**arguments) | ({} if dense_mask is None else {"mask": dense_mask}))
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, dense_mask: Tensor | None = None, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
     """The real call. Dropout always draws from the same state, and the caller's generator is left alone."""
+    keywords = _with_score_mod(**keywords)
     with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=bool(keywords.get("dropout_p"))):
         if keywords.get("dropout_p"):
             (torch.cuda.default_generators[q.get_device()] if q.is_cuda else torch.default_generator).manual_seed(7)

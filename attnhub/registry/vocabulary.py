@@ -20,6 +20,7 @@ _DERIVED_FEATURES: dict[str, Callable[[Problem], str | bool]] = {
     "nonpositive_scale": lambda p: not has_usual_scale(p) and f"scale={p.scale}",
     "bias_grad": lambda p: p.bias_grad and "a gradient for bias",
     "sinks_grad": lambda p: p.sinks_grad and "a gradient for sinks",
+    "score_mod_grad": lambda p: p.score_mod_grad and "a gradient for a tensor that score_mod reads",
     "lse_grad": lambda p: p.lse_grad and 'a gradient through the LSE (return_lse=True; "detached" needs none)',
     "nonfinite_cache": lambda p: (
         p.call == "cache" and not p.finite_cache and "unused cache slots that may hold NaN (finite_cache=False)"
@@ -40,7 +41,7 @@ Trait = Feature | Circumstance
 # What a backend copes with by itself. For the rest, backends/guards spends a copy or a launch.
 Tolerance = Literal["nonfinite_key_range", "long_sequences", "long_deterministic_sequences", "bad_cache_indices"]
 
-GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "lse_grad"})
+GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "score_mod_grad", "lse_grad"})
 CACHE_FEATURES: frozenset[Feature] = frozenset(
     {"paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache"}
 )

@@ -32,6 +32,8 @@ _FEATURES_WITH_OWN_CODE = frozenset(
         "sinks",
         "bias",
         "mask",
+        "block_mask",
+        "score_mod",
         "deterministic",
         "paged",
     }

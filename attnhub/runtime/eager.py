@@ -12,13 +12,13 @@ from torch import Tensor
 from attnhub.call import check_scalars
 from attnhub.call.arguments import TUPLE_OF
 from attnhub.call.check_calls import check_call, refuse_tangents
-from attnhub.call.inputs import CallKind, Tensors
+from attnhub.call.inputs import CallKind, CheckedCall, Tensors
 from attnhub.call.problem import Problem
 from attnhub.call.sizes import Bounds
 from attnhub.call.torch_internals import are_ordinary, direct_apply, is_batched_gradient, is_intercepted
 from attnhub.plugin import Forward
 from attnhub.routing.backend_scope import choice_in_force
-from attnhub.runtime import ops
+from attnhub.runtime import function_ops, ops
 from attnhub.runtime.plan_cache import plan_for
 
 if TYPE_CHECKING:
@@ -34,13 +34,17 @@ def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bound
     choice = choice_in_force(backend)
     found = None if is_intercepted() else plan_for(kind, tensors, scalars, bounds, choice)
     if found is None:
-        return ops.attend(check_call(kind, tensors, scalars, bounds, choice)[0])
+        call = check_call(kind, tensors, scalars, bounds, choice)[0]
+        return function_ops.attend(call) if function_ops.has_functions(call) else ops.attend(call)
     plan, problem = found
     tensors = _new_tuple(TUPLE_OF[kind], tensors if plan.conversions is None else plan.conversions.apply(tensors))
+    if not problem.grad:
+        return plan.forward(problem, ops.seeded(tensors) if problem.dropout_p else tensors)
+    if problem.score_mod or problem.block_mask:  # their op shows autograd the tensors that they hold
+        lengths = {"max_seqlen_q": problem.seq_q, "max_seqlen_k": problem.seq_k}
+        return function_ops.attend(CheckedCall(kind, tensors, plan.options | lengths))
     if problem.dropout_p:
         tensors = ops.seeded(tensors)
-    if not problem.grad:
-        return plan.forward(problem, tensors)
     differentiable = tensors[: ops.DIFFERENTIABLE if problem.bias_grad or problem.sinks_grad else 3]
     results = _apply((plan, problem, tensors), *differentiable)
     return results if problem.returns_lse else (results, None)
@@ -54,7 +58,7 @@ class _EagerAttention(torch.autograd.Function):
         plan, problem, tensors = call
         out, lse, rng_state, plan = plan.forward(problem, tensors)
         ctx.call = plan, problem, rng_state
-        ctx.save_for_backward(*tensors, out, lse)
+        ctx.save_for_backward(*tensors[: ops.TENSOR_COUNT], out, lse)
         if not problem.returns_lse:
             return out
         ops.declare_lse(ctx, lse, problem.lse_grad)

@@ -4,6 +4,7 @@ The ops are opaque: they find their plan at run time, when shapes are concrete, 
 length. Their arguments are the tensors, for the backward op the results too, and the options.
 """
 
+from collections.abc import Sequence
 from typing import Any, NoReturn, get_type_hints
 
 import torch
@@ -17,10 +18,18 @@ from attnhub.call.torch_internals import activation_memory_budget, is_transforme
 from attnhub.plugin import Forward, Gradients
 from attnhub.runtime.plan_cache import plan_for_checked
 
-DIFFERENTIABLE = len(Gradients._fields)
+# The fields that are tensors. Calls that use the others go to function_ops.py.
+TENSOR_TYPES = {
+    kind: {name: "Tensor" if hint is Tensor else "Tensor?" for name, hint in get_type_hints(kind).items()
+           if hint in (Tensor, Tensor | None)}
+    for kind in (Tensors, CacheTensors)
+}  # fmt: skip
+TENSOR_COUNT = len(TENSOR_TYPES[Tensors])
+_GRADIENTS = [name for name in Gradients._fields if name in TENSOR_TYPES[Tensors]]
+DIFFERENTIABLE = len(_GRADIENTS)
 _GRADIENT_OPTIONS = {row.name: row.gradient for row in TENSORS if row.gradient}
-_RESULTS_AT = len(Tensors._fields) + len(FIRST_SCHEMA)  # in the backward op, the later options come after the results
-_RESULTS = ["Tensor out", "Tensor lse", "Tensor d_out", "Tensor? d_lse"]
+_RESULTS_AT = TENSOR_COUNT + len(FIRST_SCHEMA)  # in the backward op, the later options come after the results
+RESULTS = ["Tensor out", "Tensor lse", "Tensor d_out", "Tensor? d_lse"]
 
 
 def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
@@ -32,23 +41,36 @@ def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
     else:
         may_hide_gradient = is_transformed() and not torch.compiler.is_compiling()  # Dynamo cannot trace the Function
         op = _TransformedRead.apply if may_hide_gradient else torch.ops.attnhub.read_cache
-    return op(*(seeded(tensors) if options["dropout_p"] > 0 else tensors), *options.values())
+    return op(*plain_tensors(call), *options.values())
+
+
+def plain_tensors(call: CheckedCall) -> tuple[Any, ...]:
+    """An op's first arguments."""
+    tensors = seeded(call.tensors) if call.options["dropout_p"] > 0 else call.tensors
+    return tuple(tensors)[: len(TENSOR_TYPES[CacheTensors]) if call.kind == "cache" else TENSOR_COUNT]
 
 
 def seeded(tensors: Tensors) -> Tensors:
     # Drawn outside the op: inside, the compiler would merge two equal calls into one mask.
-    return Tensors(*tensors[:-1], torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=tensors.q.device))
+    seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=tensors.q.device)
+    return Tensors(*tensors[: TENSOR_COUNT - 1], seed, tensors.block_mask, tensors.score_mod)
 
 
 def gradients(
     saved: tuple[Any, ...], options: Options, d_out: Tensor | None, d_lse: Tensor | None
 ) -> list[Tensor | None]:
+    op = _TransformedBackward.apply if is_transformed() else torch.ops.attnhub.backward
+    found = op(*backward_arguments(saved, options, d_out, d_lse))
+    return [x if wanted else None for x, wanted in zip(found, needed_gradients(options), strict=True)]
+
+
+def backward_arguments(
+    saved: Sequence[Any], options: Options, d_out: Tensor | None, d_lse: Tensor | None
+) -> tuple[Any, ...]:
     *inputs, out, lse = saved
     arguments = [*inputs, *options.values()]
     results = out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse if options["lse_grad"] else None
-    op = _TransformedBackward.apply if is_transformed() else torch.ops.attnhub.backward
-    found = op(*arguments[:_RESULTS_AT], *results, *arguments[_RESULTS_AT:])
-    return [x if wanted else None for x, wanted in zip(found, _needed_gradients(options), strict=True)]
+    return *arguments[:_RESULTS_AT], *results, *arguments[_RESULTS_AT:]
 
 
 def declare_lse(ctx: Any, lse: Tensor | None, has_gradient: bool) -> None:
@@ -61,31 +83,31 @@ def refuse_second_derivative(ctx: Any, *_: Tensor) -> NoReturn:
     raise NotImplementedError("attnhub has no second derivative")
 
 
-def _call_of(arguments: tuple[Any, ...], tuple_type: Any = Tensors) -> CheckedCall:
+def call_of(arguments: tuple[Any, ...], tuple_type: Any = Tensors) -> CheckedCall:
     """The dispatcher leaves out the last options where they have their defaults."""
-    count = len(tuple_type._fields)
+    count = len(TENSOR_TYPES[tuple_type])
     tensors = tuple_type(*arguments[:count])
     kind: CallKind = "cache" if tuple_type is CacheTensors else "dense" if tensors.cu_seqlens_q is None else "packed"
     return CheckedCall(kind, tensors, DEFAULT_OPTIONS | dict(zip(DEFAULT_OPTIONS, arguments[count:], strict=False)))
 
 
-def _backward_call_of(arguments: tuple[Any, ...]) -> tuple[CheckedCall, tuple[Any, ...]]:
-    end = _RESULTS_AT + len(_RESULTS)
-    return _call_of(arguments[:_RESULTS_AT] + arguments[end:]), arguments[_RESULTS_AT:end]
+def backward_call_of(arguments: tuple[Any, ...]) -> tuple[CheckedCall, tuple[Any, ...]]:
+    end = _RESULTS_AT + len(RESULTS)
+    return call_of(arguments[:_RESULTS_AT] + arguments[end:]), arguments[_RESULTS_AT:end]
 
 
 def _traced(call: CheckedCall) -> CheckedCall:
     return call._replace(options=call.options | {"traced": call.kind != "cache"})
 
 
-def _run(call: CheckedCall) -> tuple[Tensor, Tensor]:
+def run_forward(call: CheckedCall) -> tuple[Tensor, Tensor]:
     """An op must return a tensor, so an LSE that nobody needs is an empty one."""
     plan, problem = plan_for_checked(_traced(call))
     out, lse, _, _ = plan.forward(problem, call.tensors)
     return out, out.new_empty(0, dtype=statistics_dtype(out.dtype)) if lse is None else lse
 
 
-def _shapes(call: CheckedCall) -> tuple[Tensor, Tensor]:
+def forward_shapes(call: CheckedCall) -> tuple[Tensor, Tensor]:
     (q, _, v), options = call.tensors[:3], call.options
     if options["dropout_p"] > 0 and options["grad"] and activation_memory_budget() < 1:
         raise UnsupportedError(
@@ -96,43 +118,51 @@ def _shapes(call: CheckedCall) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(lse_shape, dtype=statistics_dtype(q.dtype))
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call, (out, lse, d_out, d_lse) = _backward_call_of(arguments)
+def run_backward(call: CheckedCall, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> list[Tensor]:
+    """Those for the tensors of a score function come last, if it has any. One that is not needed is empty."""
     plan, problem = plan_for_checked(_traced(call))  # the forward op's, since it has the same arguments
     saved = Forward(out.contiguous(), lse.contiguous())
     found = plan.current(problem).backward(problem, call.tensors, saved, d_out, d_lse)
-    needed = zip(found, _needed_gradients(call.options), strict=True)
-    return tuple(x.contiguous() if wanted and x is not None else out.new_empty(0) for x, wanted in needed)
+    needed = [x if wanted else None for x, wanted in zip(found, needed_gradients(call.options), strict=False)]
+    return [out.new_empty(0) if x is None else x.contiguous() for x in (*needed, *(found.score_mod or ()))]
 
 
-def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    needed = zip(arguments, _needed_gradients(_backward_call_of(arguments)[0].options), strict=False)
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    call, results = backward_call_of(arguments)
+    return tuple(run_backward(call, *results))
+
+
+def backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    needed = zip(arguments, needed_gradients(backward_call_of(arguments)[0].options), strict=False)
     return tuple(x.new_empty(x.shape) if wanted else arguments[0].new_empty(0) for x, wanted in needed)
 
 
-def _needed_gradients(options: Options) -> list[bool]:
-    return [options[_GRADIENT_OPTIONS[name]] for name in Gradients._fields]
+def needed_gradients(options: Options) -> list[bool]:
+    return [options[_GRADIENT_OPTIONS[name]] for name in _GRADIENTS]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, tensors, ctx.options = _call_of(inputs)
-    ctx.save_for_backward(*tensors, *output)
+    _, tensors, ctx.options = call_of(inputs)
+    ctx.save_for_backward(*tensors[:TENSOR_COUNT], *output)
     declare_lse(ctx, output[1], ctx.options["lse_grad"])
 
 
+def refuse_unplanned(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that requires one"
+    )
+
+
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    if name := _unplanned_gradient(ctx):
-        raise RuntimeError(
-            f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that "
-            "requires one"
-        )
+    if name := unplanned_gradient(ctx.options, ctx.needs_input_grad):
+        refuse_unplanned(name)
     return *gradients(ctx.saved_tensors, ctx.options, d_out, d_lse), *[None] * (
         len(ctx.needs_input_grad) - DIFFERENTIABLE
     )
 
 
 def _differentiate_transformed(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    if name := _unplanned_gradient(ctx):
+    if name := unplanned_gradient(ctx.options, ctx.needs_input_grad):
         raise NotImplementedError(
             f"attnhub cannot give {name} a gradient from outside vmap or another torch.func transform: put "
             "torch.func.grad inside vmap, or fold the mapped axis into the batch and call attnhub once"
@@ -140,12 +170,12 @@ def _differentiate_transformed(ctx: Any, d_out: Tensor | None, d_lse: Tensor | N
     return _differentiate(ctx, d_out, d_lse)
 
 
-def _unplanned_gradient(ctx: Any) -> str | None:
+def unplanned_gradient(options: Options, needs_input_grad: Sequence[Any]) -> str | None:
     """Export and vmap can hide, when the call is checked, that an input will need a gradient."""
-    needed = dict(zip(Tensors._fields, ctx.needs_input_grad, strict=False))
+    needed = dict(zip(TENSOR_TYPES[Tensors], needs_input_grad, strict=False))
     if needed["alibi_slopes"]:
         raise ValueError(LEARNED_SLOPES)
-    planned = zip(Gradients._fields, _needed_gradients(ctx.options), strict=True)
+    planned = zip(_GRADIENTS, needed_gradients(options), strict=True)
     return next((name for name, is_planned in planned if needed[name] and not is_planned), None)
 
 
@@ -186,32 +216,35 @@ class _TransformedRead(_TransformedBackward):
         raise NotImplementedError("kvcache_attention is for inference, and has no gradient")
 
 
-_library = torch.library.Library("attnhub", "DEF")
+library = torch.library.Library("attnhub", "DEF")
 
 
-def _define(name: str, tuple_type: type, run: Any, shapes: Any, results: list[str], returns: int, **types: str) -> None:
-    hints = get_type_hints(tuple_type).items()
-    tensors = [f"{types.get(field, 'Tensor' if hint is Tensor else 'Tensor?')} {field}" for field, hint in hints]
-    parameters, returned = (
-        ", ".join([*tensors, *FIRST_SCHEMA, *results, *LATER_SCHEMA]),
-        ", ".join(["Tensor"] * returns),
-    )
+def define(name: str, parameters: list[str], returned: str, run: Any, shapes: Any) -> None:
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
-    _library.define(f"{name}({parameters}) -> ({returned})", tags=tags)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnhub::{name}", shapes, lib=_library)
+    library.define(f"{name}({', '.join(parameters)}) -> {returned}", tags=tags)
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnhub::{name}", shapes, lib=library)
+
+
+def schema_of(tuple_type: Any, results: Sequence[str] = (), **types: str) -> list[str]:
+    tensors = [f"{kind} {field}" for field, kind in (TENSOR_TYPES[tuple_type] | types).items()]
+    return [*tensors, *FIRST_SCHEMA, *results, *LATER_SCHEMA]
 
 
 def _define_forward(name: str, tuple_type: type, **types: str) -> None:
-    _define(
-        name, tuple_type, lambda *arguments: _run(_call_of(arguments, tuple_type)),
-        lambda *arguments: _shapes(_call_of(arguments, tuple_type)), [], 2, **types,
+    define(
+        name, schema_of(tuple_type, (), **types), "(Tensor, Tensor)",
+        lambda *arguments: run_forward(call_of(arguments, tuple_type)),
+        lambda *arguments: forward_shapes(call_of(arguments, tuple_type)),
     )  # fmt: skip
 
 
+WRITTEN_CACHES = {"k_cache": "Tensor(a!)", "v_cache": "Tensor(b!)"}
 _define_forward("forward", Tensors)
 _define_forward("read_cache", CacheTensors)
-_define_forward("update_cache", CacheTensors, k_cache="Tensor(a!)", v_cache="Tensor(b!)")
-_define("backward", Tensors, _backward, _backward_shapes, _RESULTS, DIFFERENTIABLE)
-torch.library.register_autograd("attnhub::forward", _differentiate, setup_context=_setup_context, lib=_library)
-torch.library.register_autograd("attnhub::backward", refuse_second_derivative, lib=_library)
+_define_forward("update_cache", CacheTensors, **WRITTEN_CACHES)
+define(
+    "backward", schema_of(Tensors, RESULTS), f"({', '.join(['Tensor'] * DIFFERENTIABLE)})", _backward, backward_shapes
+)
+torch.library.register_autograd("attnhub::forward", _differentiate, setup_context=_setup_context, lib=library)
+torch.library.register_autograd("attnhub::backward", refuse_second_derivative, lib=library)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnhub.call.check_calls import Conversions, bounds_of, check_call, describe
 from attnhub.call.errors import UnsupportedError
-from attnhub.call.inputs import CallKind, CheckedCall
+from attnhub.call.inputs import CallKind, CheckedCall, all_tensors
 from attnhub.call.problem import Problem
 from attnhub.call.sizes import SIZES_OF, Bounds, Sizes
 from attnhub.call.torch_internals import ambient_modes, are_ordinary, in_backward_pass
@@ -42,7 +42,7 @@ def plan_for(
             facts.append(
                 None if x is None
                 else (type(x), x.dtype, x.device, x.requires_grad, x.is_contiguous() or x.layout, x.is_neg())
-                if isinstance(x, Tensor) else type(x)
+                if isinstance(x, Tensor) else int if type(x) is int else getattr(x, "plan_key", type(x))
             )  # fmt: skip
         key = tuple(facts)
         plans = _plans.get(key, ())
@@ -53,7 +53,7 @@ def plan_for(
             return plan, problem
     if checked:
         return _new_plan(key, checked, sizes, None)
-    if not are_ordinary(tensors):
+    if not are_ordinary(all_tensors(tensors)):
         return None
     checked, conversions = check_call(kind, tensors, scalars, bounds, choice)
     steps = [(at, convert) for at, convert in conversions.steps if checked.tensors[at] is not tensors[at]]

@@ -10,6 +10,7 @@ from ..support import cache
 from ..support.indices import first_seen_keys
 from ..support.large_lse import large_lse_bound, large_rows
 from .blocks import Blocks, part_of
+from .chain_rule import ChainRule
 from .sequences import Cached, sequences_of
 
 
@@ -32,7 +33,7 @@ class Chunked(Backend):
             q, counts = cache.append(problem, tensors), cache.key_counts(tensors)
             operands = Tensors(
                 q, tensors.k_cache, tensors.v_cache, sinks=tensors.sinks, alibi_slopes=tensors.alibi_slopes,
-                key_start=tensors.cache_starts, cu_seqlens_q=tensors.cu_seqlens_q,
+                key_start=tensors.cache_starts, cu_seqlens_q=tensors.cu_seqlens_q, score_mod=tensors.score_mod,
             )  # fmt: skip
             queries = sequences_of(tensors.cu_seqlens_q, problem.batch, problem.seq_q, q.device)
             starts = first_seen_keys(tensors, counts, problem.left)
@@ -78,7 +79,7 @@ def _forward(blocks: Blocks) -> Forward:
         shape = blocks.per_head(q).shape[:3]
         (top, total), weighted = _softmax_start(blocks, q), q.new_zeros((*shape, problem.dim_v))
         for block in blocks.key_blocks(batch, rows):
-            scores, _ = blocks.scores(block, q, blocks.read(keys, tensors.k, batch, block.keys))
+            scores = blocks.scores(block, q, blocks.read(keys, tensors.k, batch, block.keys)).final
             weights, decay, top, total = _softmax_step(scores, top, total)
             if (factors := blocks.dropout_factors(block)) is not None:
                 weights *= factors
@@ -96,7 +97,7 @@ def _split_lse(blocks: Blocks, batch: slice, rows: slice, q: Tensor, lse: Tensor
         return None
     top, total = _softmax_start(blocks, q)
     for block in blocks.key_blocks(batch, rows):
-        scores, _ = blocks.scores(block, q, blocks.read(blocks.keys, blocks.tensors.k, batch, block.keys))
+        scores = blocks.scores(block, q, blocks.read(blocks.keys, blocks.tensors.k, batch, block.keys)).final
         _, _, top, total = _softmax_step(scores, top, total)
     is_large = large_rows(lse, bound)
     return torch.where(is_large, top, 0), torch.where(is_large, total.log(), lse)
@@ -109,6 +110,7 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
     dk, dv = (x.new_zeros(x.shape, dtype=blocks.dtype) for x in (tensors.k, tensors.v))
     d_bias = dk.new_zeros(tensors.bias.shape) if tensors.bias is not None and problem.bias_grad else None
     d_sinks = dk.new_zeros(problem.heads) if problem.sinks_grad else None
+    chain_rule = tensors.score_mod and ChainRule(tensors.score_mod, blocks.dtype)
     for batch, rows in blocks.query_blocks():
         q, d_rows, out = (blocks.read(queries, x, batch, rows) for x in (tensors.q, d_out, saved.out))
         lse = blocks.per_head(blocks.read(queries, _as_rows(saved.lse), batch, rows))
@@ -124,13 +126,15 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
         dq_rows = torch.zeros_like(q)
         for block in blocks.key_blocks(batch, rows):
             k, v = (blocks.read(keys, x, batch, block.keys) for x in (tensors.k, tensors.v))
-            scores, capped = blocks.scores(block, q, k)
+            scores, capped, nodes = blocks.scores(block, q, k, needs_derivatives=True)
             weights = kept = (scores if top is None else scores.sub_(top)).sub_(lse).exp_()
             d_scores = blocks.per_head(d_rows @ v.mT)
             if (factors := blocks.dropout_factors(block)) is not None:
                 kept, d_scores = weights * factors, d_scores * factors
             keys.add(dv, batch, block.keys, (blocks.grouped(kept).mT @ d_rows).transpose(1, 2))
             d_scores = d_scores.sub_(delta).mul_(weights)
+            if chain_rule:
+                d_scores = chain_rule.apply(d_scores, nodes)
             if d_bias is not None:
                 part = part_of(d_bias, block)
                 part += d_scores.sum_to_size(part.shape)
@@ -141,4 +145,5 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
             keys.add(dk, batch, block.keys, (d_dots.mT @ q).transpose(1, 2))
         queries.add(dq, batch, rows, blocks.per_head(dq_rows.contiguous()).transpose(1, 2))
     d_bias = None if d_bias is None else d_bias.to(problem.bias_dtype)
-    return Gradients(dq, dk.to(problem.dtype), dv.to(problem.dtype), d_bias, d_sinks)
+    d_captured = chain_rule.gradients() if chain_rule and problem.score_mod_grad else None
+    return Gradients(dq, dk.to(problem.dtype), dv.to(problem.dtype), d_bias, d_sinks, d_captured)

@@ -1,14 +1,20 @@
 """Cutting a call into blocks of bounded size, and the scores of one block."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from attnhub.functions.block_mask import BLOCK, EMPTY, FULL
+from attnhub.functions.derivatives import with_derivatives
+from attnhub.functions.evaluation import evaluate
+from attnhub.functions.program import parse
 from attnhub.plugin import Problem, Tensors
 
 from ..support import dropout
+from ..support.layout import collapsed
 from .sequences import Dense
 
 # Elements in a block's scores, or in its keys. A GPU needs large blocks to hide its launches.
@@ -20,6 +26,13 @@ class Block(NamedTuple):
     batch: slice
     queries: slice
     keys: slice
+    is_full: bool = False  # a block mask is known to hide nothing in it
+
+
+class Scores(NamedTuple):
+    final: Tensor  # -inf where hidden
+    capped: Tensor | None  # the tanh of the softcap
+    nodes: dict[int, Tensor]  # the values of the score function's program
 
 
 class Blocks:
@@ -29,8 +42,14 @@ class Blocks:
         self.problem, self.tensors, self.queries, self.keys = problem, tensors, queries, keys
         self.dtype = torch.promote_types(problem.dtype, torch.float32)
         budget = _CPU_BLOCK if tensors.q.is_cpu else _GPU_BLOCK
+        budget //= 4 if problem.score_mod else 1  # each step of a function takes a block of memory
         heads, width = max(problem.heads, 1), max(problem.dim, problem.dim_v, 1)
         self.query_step = max(1, min(problem.seq_q, max(64, int((budget / heads) ** 0.5) // 2)))
+        # Reading the summary on a GPU would wait for it, so there every block is computed.
+        mask = tensors.block_mask
+        self._summary = None if mask is None or tensors.q.is_cuda else mask.blocks.cpu()
+        if self._summary is not None and self.query_step > BLOCK:
+            self.query_step = min(self.query_step // BLOCK, 2) * BLOCK
         per_key = max(heads * self.query_step, problem.kv_heads * width)
         self.key_step = max(1, min(problem.seq_k, max(64, budget // per_key)))
         self.batch_step = max(1, budget // max(per_key * self.key_step, heads * self.query_step * width))
@@ -61,7 +80,16 @@ class Blocks:
         (fewest_q, most_q), (fewest_k, most_k) = self.queries.length_bounds(batch), self.keys.length_bounds(batch)
         start = 0 if left is None else max(0, queries.start + fewest_k - most_q - left)
         stop = most_k if right is None else min(most_k, queries.stop + most_k - fewest_q + right)
-        return (Block(batch, queries, keys) for keys in _steps(start, stop, self.key_step))
+        if self._summary is None:
+            yield from (Block(batch, queries, keys) for keys in _steps(start, stop, self.key_step))
+            return
+        rows = slice(queries.start // BLOCK, -(-queries.stop // BLOCK))
+        summary = self._summary[batch if len(self._summary) > 1 else slice(None), :, rows].flatten(0, 2)
+        is_live, is_full, end = (summary != EMPTY).any(0).tolist(), (summary == FULL).all(0).tolist(), 0
+        for are_live, run in itertools.groupby(is_live):
+            first, end = end, end + BLOCK * len(list(run))
+            for keys in _steps(max(first, start), min(end, stop), self.key_step) if are_live else ():
+                yield Block(batch, queries, keys, all(is_full[keys.start // BLOCK : -(-keys.stop // BLOCK)]))
 
     def read(self, side: Dense, x: Tensor, batch: slice, rows: slice) -> Tensor:
         return self.grouped(side.read(x, batch, rows).transpose(1, 2).to(self.dtype))
@@ -75,8 +103,7 @@ class Blocks:
         count, kv_heads, rows, width = x.shape
         return x.view(count, self.problem.heads, rows * kv_heads // self.problem.heads, width)
 
-    def scores(self, block: Block, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The final scores, -inf where hidden, and the tanh of the softcap."""
+    def scores(self, block: Block, q: Tensor, k: Tensor, needs_derivatives: bool = False) -> Scores:
         problem, tensors = self.problem, self.tensors
         scores, capped = self.per_head(q @ k.mT).mul_(problem.scale), None
         if problem.softcap is not None:
@@ -91,6 +118,12 @@ class Blocks:
             scores.addcmul_(slopes, (position - key).abs_().to(self.dtype), value=-1)
         if tensors.bias is not None:
             scores += part_of(tensors.bias, block).to(self.dtype)
+        nodes, all_heads = {}, slice(0, problem.heads)
+        if (function := tensors.score_mod) is not None:
+            program = with_derivatives(function.text) if needs_derivatives else parse(function.text)
+            batch, head = self._indices(block.batch)[:, None, None, None], self._indices(all_heads)[:, None, None]
+            nodes = evaluate(program, function, (scores, batch, head, query, key), self.dtype)
+            scores.copy_(nodes[program.results[0]])
 
         hides = [] if problem.call == "dense" else [(query >= query_count) | (key >= key_count)]
         if problem.left is not None:
@@ -103,9 +136,11 @@ class Blocks:
             hides.append(key >= tensors.key_end[block.batch, None, None, None])
         if tensors.mask is not None:
             hides.append(~part_of(tensors.mask, block))
+        if tensors.block_mask is not None and not block.is_full:
+            hides.append(~collapsed(tensors.block_mask.part(block.batch, all_heads, block.queries, block.keys)))
         for hidden in hides:
             scores.masked_fill_(hidden, -torch.inf)
-        return scores, capped
+        return Scores(scores, capped, nodes)
 
     def dropout_factors(self, block: Block) -> Tensor | None:
         if self.tensors.seed is None:

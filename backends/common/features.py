@@ -23,7 +23,7 @@ class Features(NamedTuple):
     # The same for all calls of a prepared problem.
     scale: Any
     softmax_scale: Any  # the part of the scale that is folded into the exponential
-    pre_bias_scale: Any  # the part that cannot be, since a bias is added after it
+    pre_bias_scale: Any  # the part that cannot be, since a bias or a score function comes after it
     cap_input: Any  # scale / softcap
     fast_tanh: Any
     left: Any
@@ -51,10 +51,16 @@ class Features(NamedTuple):
     mask_head: Any = None
     mask_query: Any = None
     mask_key: Any = None
+    # Users' functions, each with the plain tuple of what it captured. backends/triton/codegen.py makes both.
+    score_mod: Any = None
+    score_values: Any = None
+    mask_mod: Any = None
+    mask_values: Any = None
 
 
 _NO_TENSOR = (None,) * 5
-_NO_BIAS_OR_MASK = (None, None, *_NO_TENSOR, *_NO_TENSOR)
+_NO_FUNCTIONS = (None,) * 4
+_NO_BIAS_OR_MASK = (None, None, *_NO_TENSOR, *_NO_TENSOR, *_NO_FUNCTIONS)
 _IEEE = constant("ieee")
 
 
@@ -64,7 +70,7 @@ class FeatureBinder:
     def __init__(self, problem: Problem, family: Family) -> None:
         scale, softcap, rate = problem.scale, problem.softcap, problem.dropout_p
         softmax_scale, pre_bias_scale = softcap or scale, None
-        if problem.bias_shape or not (softcap or has_usual_scale(problem)):
+        if problem.bias_shape or problem.score_mod or not (softcap or has_usual_scale(problem)):
             softmax_scale, pre_bias_scale = 1.0, softmax_scale
         is_half = problem.dtype != torch.float32
         self._fixed = (
@@ -104,7 +110,8 @@ class FeatureBinder:
         if self._may_use_tf32:
             precision = constant("tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else self._without_tf32)
         vectors += (None, None) if slopes is None else (slopes, slopes.shape[1] if slopes.ndim == 2 else 0)
-        features = new_tuple(Features, (*self._fixed, precision, *vectors, *(per_score or _NO_BIAS_OR_MASK)))
+        last = per_score + _NO_FUNCTIONS if per_score else _NO_BIAS_OR_MASK
+        features = new_tuple(Features, (*self._fixed, precision, *vectors, *last))
         return features, (precision.value, traits(vectors + per_score if per_score else vectors))
 
 

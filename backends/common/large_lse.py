@@ -12,7 +12,7 @@ from .access import Rows, Span, load_tile
 from .features import Features
 from .scores import LOG2E, head_of, modify_scores
 from .softmax import LOWEST
-from .visibility import hide_keys, visible_keys
+from .visibility import hide_keys, hide_masked, visible_keys
 
 
 @triton.jit
@@ -50,6 +50,7 @@ def split_lse(
             dots = tl.dot(k, q.T, input_precision=F.precision).T
         scores, _ = modify_scores(dots, F, head, q0, k0, rows[:, None], columns[None, :])
         scores = hide_keys(scores, F, visible, k0, float("-inf"))
+        scores = hide_masked(scores, F, head, q0, k0, rows[:, None], columns[None, :], float("-inf"))
         # Not softmax_step, whose `row_max * factor` would round away the very bits that this pass is for.
         new_max, factor = tl.maximum(row_max, tl.max(scores, 1)), F.softmax_scale * LOG2E
         weights = tl.exp2((scores - new_max[:, None]) * factor)

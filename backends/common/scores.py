@@ -1,4 +1,4 @@
-"""From dot products to scores, and back: softcap, ALiBi, bias, mask and dropout, for every kernel.
+"""From dot products to scores, and back: softcap, ALiBi, bias, users' functions, mask and dropout, for every kernel.
 
 The functions are elementwise. The caller passes `queries` and `keys`, the indices inside a tile as a column and a row,
 so they know neither the tile's orientation nor its layout, and compile in Gluon too. A score is not yet multiplied by
@@ -99,7 +99,8 @@ def modify_scores(
     dots: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     bias: tl.tensor = None, mask: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The scores of the tile at (q0, k0), and the softcap's tanh. visibility.py applies the window and key range."""
+    """The scores of the tile at (q0, k0), and what their derivative needs: the softcap's tanh or, under a score
+    function, that and the function's input and slope. visibility.py applies the window, key range and block mask."""
     capped = dots
     if F.cap_input is not None:
         capped = tanh(dots * F.cap_input, F.fast_tanh)
@@ -110,16 +111,33 @@ def modify_scores(
         scores -= head.slope * _distances(head.shift + q0 - k0, queries, keys)
     if F.bias is not None:
         scores += (load_bias(F, head, q0, k0, queries, keys) if bias is None else bias).to(tl.float32)
+    if F.score_mod is None:
+        saved = capped
+    else:
+        new, slope = F.score_mod(scores, head.batch, head.index, q0 + queries, k0 + keys, F.score_values)
+        saved = capped, scores, slope
+        # Past the last query it may give NaN, which the sums over queries would take in.
+        scores = tl.where(queries < head.length - q0, tl.broadcast(new, scores)[0], float("-inf"))
     if F.mask is not None:
         is_kept = (load_mask(F, head, q0, k0, queries, keys) if mask is None else mask) != 0
         scores = tl.where(is_kept, scores, float("-inf"))
-    return scores, capped
+    return scores, saved
 
 
 @triton.jit
-def modify_scores_gradient(x: tl.tensor, F: Features, capped: tl.tensor) -> tl.tensor:
+def score_mod_gradient(x: tl.tensor, F: Features, saved: tl.tensor) -> tl.tensor:
+    """`x` times the slope of the score function, which may be NaN where a score is hidden."""
+    if F.score_mod is not None:
+        x = tl.where(x != 0, x * saved[2], 0.0)
+    return x
+
+
+@triton.jit
+def modify_scores_gradient(x: tl.tensor, F: Features, saved: tl.tensor) -> tl.tensor:
     """`x` times the derivative of `modify_scores`, short of the scale, which kernels apply once at their end."""
+    x = score_mod_gradient(x, F, saved)
     if F.cap_input is not None:
+        capped = saved if F.score_mod is None else saved[0]
         x *= 1 - capped * capped
     return x
 

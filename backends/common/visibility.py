@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .access import Rows, Span, load_tile
 from .features import Features
-from .scores import split_columns
+from .scores import Head, split_columns
 
 NOWHERE = tl.constexpr(2**30)
 
@@ -160,4 +160,15 @@ def hide_queries(x: tl.tensor, F: Features, visible: Visible, q0: tl.tensor) -> 
         x = hide_before(x, tl.arange(0, x.shape[1])[None, :], (visible.starts - q0)[:, None], 0.0)
     if F.left is not None and q0 + x.shape[1] > visible.full_end:
         x = hide_from(x, tl.arange(0, x.shape[1])[None, :], (visible.ends - q0)[:, None], 0.0)
+    return x
+
+
+@triton.jit
+def hide_masked(
+    x: tl.tensor, F: Features, head: Head, q0: tl.tensor, k0: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    value: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Put `value` into a tile wherever the block mask hides the key. That is right for a tile of any kind."""
+    if F.mask_mod is not None:
+        x = tl.where(F.mask_mod(0.0, head.batch, head.index, q0 + queries, k0 + keys, F.mask_values), x, value)
     return x

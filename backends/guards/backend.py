@@ -63,7 +63,10 @@ class _DenseGuard(Backend):
         return padding.with_first_keys(gradients, problem, count) if count else gradients
 
     def _without_padding(self, problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
-        if count := padding.keys_behind_window(problem):
+        count = padding.keys_behind_window(problem)
+        if count and (problem.block_mask or problem.score_mod):  # functions count keys from the first, so all must stay
+            tensors = padding.with_first_keys_zeroed(tensors, count)
+        elif count:
             problem, tensors = padding.without_first_keys(problem, tensors, count)
         return problem, padding.with_unseen_keys_zeroed(problem, tensors, self._zeroes_key_range)
 
@@ -106,10 +109,11 @@ class _PackedGuard(Backend):
         if self._needs_finite_neighbours:
             q, d_out = padding.finite_copies(batch, batch.offsets_q, tensors.q, d_out)
             tensors = tensors._replace(q=q)
-        dq, dk, dv, _, d_sinks = self._backend.backward(problem, tensors, saved, d_out, d_lse)
+        dq, dk, dv, _, d_sinks, d_captured = self._backend.backward(problem, tensors, saved, d_out, d_lse)
         dq, dk, dv = dq.contiguous(), dk.contiguous(), dv.contiguous()
         self._checks.mark(batch, (dq, dk, dv), None)
-        return Gradients(dq, dk, dv, sinks=None if d_sinks is None else d_sinks.where(~batch.is_bad.any(), torch.nan))
+        d_captured = d_captured and tuple(_summed_over(batch, x) for x in d_captured)
+        return Gradients(dq, dk, dv, None, _summed_over(batch, d_sinks), d_captured)
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         batch = self._checks.check_offsets(_queries(problem, tensors), None, self._shortens)
@@ -141,6 +145,11 @@ class _PackedGuard(Backend):
         out, lse = result.out.contiguous(), None if result.lse is None else result.lse.contiguous()
         self._checks.mark(batch, (out,), lse)
         return Forward(out, lse, result.rng_state)
+
+
+def _summed_over(batch: Batch, gradient: Tensor | None) -> Tensor | None:
+    """One that all sequences add to is NaN if any is bad."""
+    return None if gradient is None else gradient.where(~batch.is_bad.any(), torch.nan)
 
 
 def _queries(problem: Problem, tensors: Any) -> Side:

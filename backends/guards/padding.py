@@ -29,6 +29,11 @@ def without_first_keys(problem: Problem, tensors: Tensors, count: int) -> tuple[
     return problem, tensors._replace(k=k, v=v, bias=bias, mask=mask, key_start=start, key_end=end)
 
 
+def with_first_keys_zeroed(tensors: Tensors, count: int) -> Tensors:
+    k, v = (torch.nn.functional.pad(x[:, count:], (0, 0, 0, 0, count, 0)) for x in (tensors.k, tensors.v))
+    return tensors._replace(k=k, v=v)
+
+
 def with_first_keys(gradients: Gradients, problem: Problem, count: int) -> Gradients:
     """The gradients of the call that `without_first_keys` was given."""
     pad = torch.nn.functional.pad

@@ -18,7 +18,7 @@ def large_lse_bound(problem: Problem) -> float | None:
     None if a softcap keeps the scores below that, or if the call lacks some of the keys that its rows sum over.
     """
     bound = _bound(problem.dtype)
-    is_capped = problem.softcap is not None and problem.softcap <= bound and problem.bias_shape is None
+    is_capped = problem.softcap is not None and problem.softcap <= bound and not (problem.bias_shape or problem.score_mod)
     return None if is_capped or problem.partial_keys else bound
 
 

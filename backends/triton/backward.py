@@ -1,5 +1,5 @@
-"""The backward pass: one kernel for dQ, then one for dK and dV. Without atomics it is always deterministic, and it
-is faster than one kernel that adds into dQ."""
+"""The backward pass: one kernel for dQ, then one for dK and dV. Without atomics it is deterministic, and it
+is faster than one kernel that adds into dQ. Only the gradients of a score function's tensors take atomics."""
 
 from typing import Any
 
@@ -18,8 +18,10 @@ from ..common.launch import ceil_div
 from ..common.scores import head_of, modify_scores, modify_scores_gradient
 from ..common.softmax import exponent_offset, weights_from
 from ..common.splits import new_parts, sum_splits
-from ..common.visibility import hide_keys, hide_queries, live_span, load_keys, visible_keys, visible_queries
+from ..common.visibility import hide_keys, hide_masked, hide_queries, live_span, load_keys, visible_keys, visible_queries
+from ..support.captured import finish_gradients, new_gradients
 from .bias_gradient import bias_gradient
+from .functions import with_gradients
 from .gradient_steps import (
     Statistics,
     load_peaks,
@@ -30,7 +32,7 @@ from .gradient_steps import (
     store_statistics,
 )
 from .prepared import Prepared
-from .split_kv import share_of
+from .tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
 
 
 @triton.jit
@@ -42,8 +44,8 @@ def _head_of_part(head: tl.tensor, splits: tl.tensor) -> tl.tensor:
 def dq_kernel(
     Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
     max_seqlen_q: tl.tensor, max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, Out: Rows, DQ: Rows,
-    Lse: tl.tensor, DLse: tl.tensor, DSinks: tl.tensor, lse_stride: tl.tensor, splits: tl.tensor, D: tl.constexpr,
-    DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+    Lse: tl.tensor, DLse: tl.tensor, DSinks: tl.tensor, lse_stride: tl.tensor, splits: tl.tensor, L: TileLists,
+    D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every split of the keys writes the same statistics."""
     blocks = tl.cdiv(max_seqlen_q, BQ)
@@ -73,17 +75,26 @@ def dq_kernel(
     store_statistics(S, statistics_rows(S, OffsetsQ, queries, h, q0, BQ), offset, delta, peaks)
 
     dq = tl.zeros([BQ, D], tl.float32)
-    start, end = share_of(visible.start, visible.end, tl.program_id(1), splits, BK)
-    for k0 in range(start, end, BK):
+    Tiles = None if L is None else list_of(L, batch, h, q0 // BQ)
+    start, end = steps_of(Tiles, visible, tl.program_id(1), splits, BK)
+    entry = None if L is None else entry_at(Tiles, start, end, BK)
+    for step in range(start, end, BK):
+        k0 = step if L is None else (entry >> 1) * BK
         k, v = load_keys(K, F, live, h // group, k0, BK, D), load_keys(V, F, live, h // group, k0, BK, DV)
         dots = tl.dot(q, k.T, input_precision=F.precision)
-        scores, capped = modify_scores(dots, F, head, q0, k0, rows[:, None], columns)
+        scores, saved = modify_scores(dots, F, head, q0, k0, rows[:, None], columns)
         if F.bias is not None or has_peaks:
             scores = subtract_peaks(scores, F, peaks[:, None])
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
         weights = hide_keys(weights_from(F, scores, offset[:, None]), F, visible, k0, 0.0)
+        if L is not None:
+            if entry & 1:
+                weights = hide_masked(weights, F, head, q0, k0, rows[:, None], columns, 0.0)
+            entry = entry_at(Tiles, step + BK, end, BK)
         d_scores, _ = score_gradients(F, head, q0, k0, rows[:, None], columns, weights, d_weights, delta[:, None])
-        d_dots = modify_scores_gradient(d_scores, F, capped)
+        if F.score_mod is not None:
+            F.score_mod(saved[1], batch, h, q0 + rows[:, None], k0 + columns, F.score_values, d_scores)
+        d_dots = modify_scores_gradient(d_scores, F, saved)
         dq = tl.dot(d_dots.to(k.dtype), k, dq, input_precision=F.precision)
     store_tile(DQ, queries, _head_of_part(h, splits), q0, dq * F.scale)
 
@@ -92,7 +103,7 @@ def dq_kernel(
 def dkv_kernel(
     Q: Rows, K: Rows, V: Rows, DOut: Rows, S: Statistics, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
     max_seqlen_q: tl.tensor, max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, DK: Rows, DValues: Rows,
-    splits: tl.tensor, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+    splits: tl.tensor, L: TileLists, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles of scores are (keys, queries) here, so that none has to be transposed in registers.
 
@@ -110,25 +121,34 @@ def dkv_kernel(
     live, has_peaks = live_span(F, keys), False if S.has_peaks is None else tl.load(S.has_peaks) != 0
     k, v = load_keys(K, F, live, kv_head, k0, BK, D), load_keys(V, F, live, kv_head, k0, BK, DV)
     dk, dv = tl.zeros([BK, D], tl.float32), tl.zeros([BK, DV], tl.float32)
-    start, end = share_of(visible.start, visible.end, tl.program_id(1), splits, BQ)
+    start, end = steps_of(None, visible, tl.program_id(1), splits, BQ)
     for member in range(group):
         h = kv_head * group + member
         head = head_of(F, batch, h, queries.length, keys.length)
-        for q0 in range(start, end, BQ):
+        if L is not None:  # each head may have its own list
+            Tiles = list_of(L, batch, h, block)
+            start, end = steps_of(Tiles, visible, tl.program_id(1), splits, BQ)
+            entry = entry_at(Tiles, start, end, BQ)
+        for step in range(start, end, BQ):
+            q0 = step if L is None else (entry >> 1) * BQ
             q, d_out = load_tile(Q, queries, h, q0, BQ, D), load_tile(DOut, queries, h, q0, BQ, DV)
             offset, delta = load_statistics(S, OffsetsQ, queries, h, q0, BQ)
             dots = tl.dot(k, q.T, input_precision=F.precision)
-            scores, capped = modify_scores(dots, F, head, q0, k0, rows, columns)
+            scores, saved = modify_scores(dots, F, head, q0, k0, rows, columns)
             if F.bias is not None or has_peaks:
                 scores -= load_peaks(S, OffsetsQ, queries, h, q0, BQ)[None, :]
             # After the branch and before the exponentials, so that ptxas runs those beside this product.
             d_weights = tl.dot(v, d_out.T, input_precision=F.precision)
             weights = hide_queries(weights_from(F, scores, offset[None, :]), F, visible, q0)
+            if L is not None:
+                if entry & 1:
+                    weights = hide_masked(weights, F, head, q0, k0, rows, columns, 0.0)
+                entry = entry_at(Tiles, step + BQ, end, BQ)
             d_scores, kept = score_gradients(F, head, q0, k0, rows, columns, weights, d_weights, delta[None, :])
             if DValues is not None:
                 dv = tl.dot(kept.to(q.dtype), d_out, dv, input_precision=F.precision)
             if DK is not None:
-                d_dots = modify_scores_gradient(d_scores, F, capped)
+                d_dots = modify_scores_gradient(d_scores, F, saved)
                 dk = tl.dot(d_dots.to(q.dtype), q, dk, input_precision=F.precision)
     if DK is not None:
         store_tile(DK, keys, _head_of_part(kv_head, splits), k0, dk * F.scale)
@@ -151,6 +171,10 @@ def backward(
     dq_rows, dq_layout = own.q.parts(dq, rows_q, q_splits)
     (dk_rows, dk_layout), (dv_rows, dv_layout) = own.k.parts(dk, rows_k, k_splits), own.v.parts(dv, rows_k, k_splits)
     features, feature_traits = prepared.features.bind(problem, tensors)
+    totals = None
+    if tensors.score_mod is not None and problem.score_mod_grad:
+        totals = new_gradients(tensors.score_mod, torch.float32)
+        features = with_gradients(features, tensors, totals)
     statistics = new_statistics(problem, features, tile.queries, lse)
     offsets_q, offsets_k = tensors.cu_seqlens_q, tensors.cu_seqlens_k
     shared = *operands, statistics, offsets_q, offsets_k, features, seq_q, seq_k, heads, prepared.group
@@ -160,9 +184,10 @@ def backward(
 
     blocks = ceil_div(seq_q, tile.queries)
     sink_parts = lse.new_zeros(size=(batch, heads, blocks)) if problem.sinks_grad else None
+    lists = problem.block_mask and list_tiles(launcher, problem, tensors, features, variant, tile, False)
     arguments = (
         *shared, out_rows, dq_rows, lse, d_lse, sink_parts, rows_q or problem.tokens_q,
-        q_splits if q_splits > 1 else None, *widths, tile.queries, tile.keys,
+        q_splits if q_splits > 1 else None, lists, *widths, tile.queries, tile.keys,
     )  # fmt: skip
     launcher.launch(dq_kernel, (blocks * batch * heads, q_splits, 1), arguments, device, variant, tile)
 
@@ -171,9 +196,14 @@ def backward(
         launches = (dkv_tile, dk_rows, None), (dv_tile, None, dv_rows)
     for tile, dk_part, dv_part in launches:
         grid = ceil_div(seq_k, tile.keys) * batch * problem.kv_heads, k_splits, 1
-        arguments = *shared, dk_part, dv_part, k_splits if k_splits > 1 else None, *widths, tile.queries, tile.keys
+        lists = problem.block_mask and list_tiles(launcher, problem, tensors, features, variant, tile, True)
+        splits = k_splits if k_splits > 1 else None
+        arguments = *shared, dk_part, dv_part, splits, lists, *widths, tile.queries, tile.keys
         launcher.launch(dkv_kernel, grid, arguments, device, (variant, dk_part is None, dv_part is None), tile)
 
     (dq,), (dk, dv) = sum_splits(launcher, (dq,), (q,), q_splits), sum_splits(launcher, (dk, dv), (k, v), k_splits)
     d_bias = bias_gradient(prepared, problem, (*operands, statistics, features), variant) if problem.bias_grad else None
-    return Gradients(dq, dk, dv, d_bias, None if sink_parts is None else sink_parts.sum((0, 2)))
+    d_sinks = None if sink_parts is None else sink_parts.sum((0, 2))
+    if tensors.score_mod is None or totals is None:
+        return Gradients(dq, dk, dv, d_bias, d_sinks)
+    return Gradients(dq, dk, dv, d_bias, d_sinks, finish_gradients(tensors.score_mod, totals))

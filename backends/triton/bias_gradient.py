@@ -18,9 +18,9 @@ from ..common.access import Rows, load_tile, span_of
 from ..common.features import Features
 from ..common.large_lse import subtract_peaks
 from ..common.launch import ceil_div
-from ..common.scores import head_of, load_bias, modify_scores
+from ..common.scores import head_of, load_bias, modify_scores, score_mod_gradient
 from ..common.softmax import weights_from
-from ..common.visibility import hide_keys, key_bounds, live_span, load_keys, visible_keys
+from ..common.visibility import hide_keys, hide_masked, key_bounds, live_span, load_keys, visible_keys
 from .gradient_steps import Statistics, load_peaks, load_statistics, score_gradients
 from .prepared import Prepared
 from .split_kv import share_of
@@ -72,12 +72,14 @@ def bias_gradient_kernel(
         offset, delta = load_statistics(S, None, queries, h, q0, BQ)
         dots = tl.dot(q, k.T, input_precision=F.precision)
         d_weights = tl.dot(d_out, v.T, input_precision=F.precision)
-        scores, _ = modify_scores(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
+        scores, saved = modify_scores(dots, F, head, q0, k0, rows[:, None], columns[None, :], bias)
         scores = subtract_peaks(scores, F, load_peaks(S, None, queries, h, q0, BQ)[:, None])
         weights = hide_keys(weights_from(F, scores, offset[:, None]), F, visible, k0, 0.0)
-        total += score_gradients(
+        weights = hide_masked(weights, F, head, q0, k0, rows[:, None], columns[None, :], 0.0)
+        d_scores, _ = score_gradients(
             F, head, q0, k0, rows[:, None], columns[None, :], weights, d_weights, delta[:, None]
-        )[0]  # fmt: skip
+        )  # fmt: skip
+        total += score_mod_gradient(d_scores, F, saved)
 
     if SUM_QUERIES:
         total = tl.sum(total, 0, keep_dims=True)

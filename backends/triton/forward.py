@@ -22,17 +22,18 @@ from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
 from ..common.scores import apply_dropout, head_of, load_bias, load_mask, modify_scores
 from ..common.softmax import lowest_score, softmax_step, softmax_totals
-from ..common.visibility import hide_keys, live_span, load_keys, visible_keys
+from ..common.visibility import hide_keys, hide_masked, live_span, load_keys, visible_keys
 from .prepared import Prepared
-from .split_kv import merge, new_output_parts, share_of, store_part
+from .split_kv import merge, new_output_parts, store_part
+from .tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
 
 
 @triton.jit(do_not_specialize=["max_seqlen_q", "max_seqlen_k", "heads", "group", "lse_stride", "splits"])
 def forward_kernel(
     Q: Rows, K: Rows, V: Rows, Out: Rows, Lse: tl.tensor, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
     max_seqlen_q: tl.tensor, max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, lse_stride: tl.tensor,
-    Parts: tl.tensor, splits: tl.tensor, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-    SHARES_COLUMNS: tl.constexpr,
+    Parts: tl.tensor, splits: tl.tensor, L: TileLists, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr,
+    BK: tl.constexpr, SHARES_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(max_seqlen_q, BQ)
     batch, h, block = locate(blocks, heads, F.heads_outermost)
@@ -49,8 +50,11 @@ def forward_kernel(
     q, live = load_tile(Q, queries, h, q0, BQ, D), live_span(F, keys)
     out, row_sum = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32)
     row_max = row_sum + lowest_score(F.softmax_scale)
-    start, end = share_of(visible.start, visible.end, split, splits, BK)
-    for k0 in range(start, end, BK):
+    Tiles = None if L is None else list_of(L, batch, h, q0 // BQ)
+    start, end = steps_of(Tiles, visible, split, splits, BK)
+    entry = None if L is None else entry_at(Tiles, start, end, BK)
+    for step in range(start, end, BK):
+        k0 = step if L is None else (entry >> 1) * BK
         k = load_keys(K, F, live, h // group, k0, BK, D)
         # After the product, loads that are not in vectors make Triton compute the softmax twice: in their layout too.
         bias = None if F.bias is None else load_bias(F, head, q0, k0, rows[:, None], columns)
@@ -58,6 +62,10 @@ def forward_kernel(
         dots = tl.dot(q, k.T, input_precision=F.precision)
         scores, _ = modify_scores(dots, F, head, q0, k0, rows[:, None], columns, bias, mask)
         scores = hide_keys(scores, F, visible, k0, float("-inf"))
+        if L is not None:
+            if entry & 1:
+                scores = hide_masked(scores, F, head, q0, k0, rows[:, None], columns, float("-inf"))
+            entry = entry_at(Tiles, step + BK, end, BK)
         weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, F.softmax_scale)
         weights = apply_dropout(weights, F, head, q0, k0, rows[:, None], columns)
         v = load_keys(V, F, live, h // group, k0, BK, DV, column)
@@ -91,9 +99,10 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     out_rows, out_layout = result = layouts.out.result(out, 0 if prepared.is_packed else seq_q)
     lse_stride, offsets = (problem.tokens_q, traits((offsets_q, offsets_k))) if prepared.is_packed else (seq_q, None)
     own_lse, own_stride = NO_LSE if lse is None and parts is None else (lse, lse_stride)
+    lists = problem.block_mask and list_tiles(prepared.launcher, problem, tensors, features, feature_traits, tile, False)
     arguments = (
         *rows, out_rows, own_lse, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group,
-        own_stride, parts, None if parts is None else splits, prepared.width, columns, tile.queries, tile.keys,
+        own_stride, parts, None if parts is None else splits, lists, prepared.width, columns, tile.queries, tile.keys,
         columns < problem.dim_v,
     )  # fmt: skip
     grid = ceil_div(seq_q, tile.queries) * problem.batch * heads, ceil_div(problem.dim_v, columns), splits

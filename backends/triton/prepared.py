@@ -8,12 +8,13 @@ from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import Family
 from .config import Configs
+from .functions import FunctionBinder
 
 
 class Prepared:
     def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
         self.configs = Configs(problem, family, num_sms)
-        self.features = FeatureBinder(problem, family)
+        self.features = (FunctionBinder if problem.score_mod or problem.block_mask else FeatureBinder)(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)

@@ -33,6 +33,8 @@ USES = {
     "sinks": ({}, {"sinks": torch.ones(4)}),
     "alibi_slopes": ({}, {"alibi_slopes": torch.ones(4)}),
     "mask": ({}, {"mask": torch.ones(1, 1, 1, 9).bool()}),
+    "block_mask": ({}, {"mask": attnhub.block_mask(lambda b, h, i, j: j <= i, (1, 1, 4, 9), device="cpu")}),
+    "score_mod": ({}, {"score_mod": lambda score, b, h, i, j: 2 * score}),
     "key_start": ({}, {"key_range": (ints(1, 1), None)}),
     "key_end": ({}, {"key_range": (None, ints(5, 5))}),
     "cu_seqlens_q": ({}, {"q": torch.ones(8, 4, 32), "cu_seqlens_q": ints(0, 4, 8)}),
@@ -62,7 +64,8 @@ def plain_call(kind):
 @pytest.mark.parametrize("kind", FUNCTIONS)
 def test_a_signature_has_the_arguments_and_the_defaults_of_the_table(kind):
     parameters = inspect.signature(FUNCTIONS[kind]).parameters
-    tensors = {"key_range" if row.name.startswith("key_") else row.name for _, row in TENSORS_OF[kind]}
+    keyword_of = {"key_start": "key_range", "key_end": "key_range", "block_mask": "mask"}
+    tensors = {keyword_of.get(row.name, row.name) for _, row in TENSORS_OF[kind]}
     assert parameters.keys() - OUTSIDE_THE_TABLE == tensors | {row.name for row in SCALARS_OF[kind]}
     defaults = {row.name: row.default for row in SCALARS_OF[kind]} | ({"causal": True} if kind == "cache" else {})
     assert {name: parameters[name].default for name in defaults} == defaults
@@ -114,7 +117,7 @@ EDITS = {
             '"temperature={}"), "float?"),\n    Scalar("finite_cache"',
         )
     ],
-    "call/problem.py": [("than the call holds\n", "than the call holds\n    temperature: float | None = None\n")],
+    "call/problem.py": [("needs a gradient\n", "needs a gradient\n    temperature: float | None = None\n")],
 }  # fmt: skip
 USE_THE_NEW_ARGUMENT = """
 import sys, pytest, torch

@@ -56,7 +56,7 @@ def test_the_cases_run_everything_that_is_declared(backend):
     for case in cases_for(SPECS[backend]).values():
         inputs = Inputs(case, DEVICE)
         for pass_ in covered if case.call != "cache" else ["forward"]:
-            for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"):
+            for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"), *inputs.captured.values():
                 if x is not None and (x is inputs.q or case.learned):
                     x.requires_grad_(pass_ == "backward")
             try:

@@ -10,11 +10,11 @@ from tests.support.helpers import ROOT
 
 # A layer may import only from itself and those before it.
 HUB = [
-    "call", "plugin", "registry", "routing", "runtime", "api", "integrations", "flash_attn", "flash_attn_interface",
-    "xformers", "distributed", "conformance", "bench", "cli", "__main__",
+    "functions", "call", "plugin", "registry", "routing", "runtime", "api", "integrations", "flash_attn",
+    "flash_attn_interface", "xformers", "distributed", "conformance", "bench", "cli", "__main__",
 ]  # fmt: skip
 MAY_IMPORT = {layer: set(HUB[: at + 1]) for at, layer in enumerate(HUB)} | {
-    f"backends.{folder}": {"call", "plugin", "registry", *(f"backends.{name}" for name in (folder, *below))}
+    f"backends.{folder}": {*HUB[:4], *(f"backends.{name}" for name in (folder, *below))}
     for folder, below in {
         "support": [], "chunked": ["support"], "common": ["support"], "guards": ["support", "common"],
         "triton": ["support", "common"], "hopper": ["support", "common"], "adapters": ["support", "common", "chunked"],

@@ -112,7 +112,7 @@ def launch_call(backend, q, k, v, keywords, backward=True):
 
 def _inputs(case):
     inputs = Inputs(case, torch.device("meta"))
-    for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"):
+    for x in inputs.q, inputs.keywords.get("bias"), inputs.keywords.get("sinks"), *inputs.captured.values():
         if x is not None and case.call != "cache":
             x.requires_grad_()
     return inputs

@@ -29,6 +29,8 @@ def is_declared(case, spec):
         "sinks": case.sinks,
         "bias": case.bias,
         "mask": case.mask,
+        "block_mask": case.block_mask,
+        "score_mod": case.score_mod,
         "nonpositive_scale": case.scale is not None and case.scale <= 0,
         "deterministic": case.deterministic,
         "bias_grad": training and case.bias and case.learned,

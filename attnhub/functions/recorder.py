@@ -1,0 +1,170 @@
+"""Stand-ins for a function's arguments, which write down what is done to them.
+
+A function runs on them at every call. That takes microseconds, and leaves nothing to go stale: closures, globals and
+attributes are read afresh. torch.compile traces this module, and so guards on all that the function reads.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnhub.functions.program import INPUTS, Kind
+
+DTYPES: dict[Kind, torch.dtype] = {"bool": torch.bool, "int": torch.int32, "long": torch.int64, "float": torch.float32}
+KIND_OF: dict[torch.dtype, Kind] = {
+    torch.bool: "bool", torch.uint8: "int", torch.int8: "int", torch.int16: "int", torch.int32: "int",
+    torch.int64: "long", torch.float16: "float", torch.bfloat16: "float", torch.float32: "float",
+    torch.float64: "float",
+}  # fmt: skip
+OPERATORS: dict[str, Callable[..., Any]] = {}  # by torch's names. operators.py fills it
+
+_SMALL_INTEGER = 2**28  # sums of a few of these and an index fit in 32 bits
+LARGEST_INTEGER = 2**60
+
+
+class Recorder:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, device
+        self.nodes: list[tuple[str, Kind, Any, tuple[int, ...]]] = []
+        self.tensors: list[Tensor] = []
+        self.integers: list[int] = []
+        self.floats: list[float] = []
+        self.limits: list[tuple[int, int]] = []
+
+    def add(self, op: str, kind: Kind, operands: tuple[int, ...] = (), value: Any = 0) -> "Value":
+        self.nodes.append((op, kind, value, operands))
+        return Value(self, len(self.nodes) - 1, kind)
+
+    def refuse(self, what: str, fix: str) -> NoReturn:
+        raise ValueError(f"{self.name} {what}, which attnhub cannot run for each score: {fix}")
+
+    def lift(self, x: Any) -> "Value":
+        """An operand as a node."""
+        if isinstance(x, Value):
+            if x.recorder is not self:
+                self.refuse("uses a value from another call of a function", "keep no argument after it returns")
+            return x
+        if isinstance(x, bool):
+            return self.add("constant", "bool", (), 1 if x else 0)
+        if isinstance(x, int | torch.SymInt | float | torch.SymFloat):
+            return self.number(x)
+        if isinstance(x, Tensor):
+            if x.ndim == 0 and x.is_cpu and self.device.type != "cpu" and not x.requires_grad:  # as torch allows
+                return self.load(x.to(self.device), ()) if torch.compiler.is_compiling() else self.lift(x.item())
+            return self.load(x, ())
+        if isinstance(x, Slice):
+            return self.load(x.tensor, x.indices)
+        if isinstance(x, numbers.Real):
+            return self.number(int(x) if isinstance(x, numbers.Integral) else float(x))
+        self.refuse(f"computes with a value of type {type(x).__name__}", "use numbers and entries of tensors")
+
+    def number(self, x: Any) -> "Value":
+        """Numbers are arguments of a kernel, so that a new one builds nothing."""
+        if isinstance(x, float | torch.SymFloat):
+            self.floats.append(x)  # type: ignore[arg-type]
+            return self.add("float", "float", (), len(self.floats) - 1)
+        if not -LARGEST_INTEGER < x < LARGEST_INTEGER:
+            self.refuse(f"uses the integer {x}", "use one below 2**60")
+        self.integers.append(x)
+        return self.add("integer", "int" if -_SMALL_INTEGER < x < _SMALL_INTEGER else "long", (), len(self.integers) - 1)
+
+    def index(self, x: Tensor, earlier: tuple[int, ...], at: Any) -> "Value | Slice":
+        indices = earlier
+        for each in at if isinstance(at, tuple) else (at,):
+            if each is None or each is Ellipsis or isinstance(each, slice | list):
+                self.refuse("indexes a tensor with a slice, a list, None or ...", "give each axis one integer")
+            index = self.lift(each)
+            if index.kind not in ("int", "long"):
+                self.refuse(f"indexes a tensor with a {index.kind}", "convert the index with .long()")
+            indices = (*indices, index.node)
+        return Slice(self, x, indices) if len(indices) < x.ndim else self.load(x, indices)
+
+    def load(self, x: Tensor, indices: tuple[int, ...]) -> "Value":
+        if len(indices) != x.ndim:
+            self.refuse(
+                f"uses a tensor of shape {tuple(x.shape)} with {len(indices)} indices",
+                "give each axis one index, as in table[h, i - j]",
+            )
+        if x.dtype not in KIND_OF:
+            self.refuse(f"reads a {x.dtype} tensor", "convert it outside the function")
+        for axis, node in enumerate(indices):
+            if node < len(INPUTS):
+                self.limits.append((node - 1, x.shape[axis]))
+        op = "learned" if x.requires_grad and torch.is_grad_enabled() else "load"
+        for slot, known in enumerate(self.tensors):
+            if known is x:
+                return self.add(op, KIND_OF[x.dtype], indices, slot)
+        self.tensors.append(x)
+        return self.add(op, KIND_OF[x.dtype], indices, len(self.tensors) - 1)
+
+
+class Recorded:
+    """What torch's functions and a tensor's methods hand to `OPERATORS`."""
+
+    recorder: Recorder
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return recorded_among(arguments, keywords or {})[0].apply(function.__name__, arguments, keywords or {})
+
+    def apply(self, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+        if name not in OPERATORS:
+            self.recorder.refuse(
+                f"uses the operator {name}",
+                "compute that outside the function and index the result, or use the operators in docs/masks.md",
+            )
+        if keywords.get("out") is not None:
+            self.recorder.refuse(f"gives {name} the argument out", "use what it returns")
+        return OPERATORS[name](self.recorder, *arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"a tensor has no attribute {name!r}")
+        return self.apply(name, (self,), {})
+
+    def __bool__(self) -> bool:
+        self.recorder.refuse(
+            "branches on a tensor (with if, and, or, not, min, max or a chained comparison)",
+            "use torch.where, &, |, ~, torch.minimum or torch.maximum",
+        )
+
+    def __float__(self) -> float:
+        self.recorder.refuse("turns a tensor into a Python number", "use torch's functions, not those of math")
+
+    def __index__(self) -> int:
+        self.recorder.refuse("turns a tensor into a Python int", "make a tensor of what it indexes")
+
+
+def recorded_among(arguments: Any, keywords: dict[str, Any]) -> list[Recorded]:
+    flat = [each for x in (*arguments, *keywords.values()) for each in (x if isinstance(x, tuple | list) else (x,))]
+    return [x for x in flat if isinstance(x, Recorded)]
+
+
+class Value(Recorded):
+    """One number for each score. To the function it is a tensor with no axes."""
+
+    ndim, shape = 0, ()
+
+    def __init__(self, recorder: Recorder, node: int, kind: Kind) -> None:
+        self.recorder, self.node, self.kind = recorder, node, kind
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.kind]
+
+    @property
+    def device(self) -> torch.device:
+        return self.recorder.device
+
+
+class Slice(Recorded):
+    """A captured tensor that has only its first indices, as in the middle of `ids[b][i]`."""
+
+    def __init__(self, recorder: Recorder, tensor: Tensor, indices: tuple[int, ...]) -> None:
+        self.recorder, self.tensor, self.indices = recorder, tensor, indices
+
+    def __getitem__(self, at: Any) -> "Value | Slice":
+        return self.recorder.index(self.tensor, self.indices, at)

@@ -1,0 +1,86 @@
+"""From a user's function to a Function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnhub.functions.operators import cast
+from attnhub.functions.program import INPUTS, Function, Kind
+from attnhub.functions.recorder import Recorded, Recorder, Value, recorded_among
+
+
+def trace_score(function: Any, q: Any) -> Function:
+    if not callable(function):
+        raise TypeError(f"score_mod must be a function of (score, b, h, i, j), but is a {type(function).__name__}")
+    recorder = Recorder("score_mod", q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
+    result = _result(recorder, function, _inputs(recorder))
+    if result.kind == "bool":
+        raise TypeError("score_mod must return a score, but returns a bool: give a mask function to block_mask")
+    return _function(recorder, cast(recorder, result, "float"))
+
+
+def trace_mask(function: Callable[..., Any], device: torch.device) -> tuple[Function, tuple[bool, bool]]:
+    """Also says whether the function ignores b, and whether it ignores h."""
+    recorder = Recorder("the mask function", device)
+    with torch.no_grad():
+        result = _result(recorder, function, _inputs(recorder)[1:])
+    if result.kind != "bool":
+        raise TypeError(f"the mask function must return a bool (True keeps), but returns {result.dtype}")
+    used = [operand for node in recorder.nodes for operand in node[3]]
+    return _function(recorder, result), (INPUTS.index("b") not in used, INPUTS.index("h") not in used)
+
+
+class _AsTensors(torch.overrides.TorchFunctionMode):
+    """torch.compile knows all of Python's operators only for tensors. So there a function gets tensors that stand for
+    the values, and that nothing reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values: dict[Tensor, Recorded] = {}
+
+    def tensor_for(self, value: Recorded) -> Tensor:
+        dtype = value.dtype if isinstance(value, Value) else None
+        x = torch.empty((), dtype=dtype, device=value.recorder.device)
+        self._values[x] = value
+        return x
+
+    def value_of(self, x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple([self.value_of(each) for each in x])
+        return self._values[x] if isinstance(x, Tensor) and x in self._values else x
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        values, named = self.value_of(tuple(arguments)), {name: self.value_of(x) for name, x in keywords.items()}
+        recorded = recorded_among(values, named)
+        if not recorded or function.__name__ == "__get__":
+            return function(*arguments, **keywords)
+        return self.tensor_for(recorded[0].apply(function.__name__, values, named))
+
+
+def _inputs(recorder: Recorder) -> list[Value]:
+    kinds: tuple[Kind, ...] = ("float", "int", "int", "int", "int")
+    return [recorder.add(name, kind) for name, kind in zip(INPUTS, kinds, strict=True)]
+
+
+def _result(recorder: Recorder, function: Callable[..., Any], inputs: list[Value]) -> Value:
+    if torch.compiler.is_dynamo_compiling():
+        mode = _AsTensors()
+        tensors = [mode.tensor_for(value) for value in inputs]
+        with mode:
+            result = function(*tensors)
+        result = mode.value_of(result)
+    else:
+        result = function(*inputs)
+    if result is None or isinstance(result, tuple):
+        raise TypeError(f"{recorder.name} must return one value, but returns {'None' if result is None else 'a tuple'}")
+    return recorder.lift(result)
+
+
+def _function(recorder: Recorder, result: Value) -> Function:
+    recorder.add("result", result.kind, (result.node,))
+    lines = [f"{op} {kind} {value} " + " ".join([str(at) for at in operands]) for op, kind, value, operands in recorder.nodes]
+    tensors = tuple([x.resolve_neg() for x in recorder.tensors])
+    return Function(";".join(lines), tensors, tuple(recorder.integers), tuple(recorder.floats), tuple(recorder.limits))

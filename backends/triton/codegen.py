@@ -1,0 +1,145 @@
+"""From a program to a Triton function of (score, b, h, i, j, C), and from a Function to that tuple C.
+
+C holds the integers, the floats, and each tensor followed by its sizes and strides. In a backward pass the gradients of
+the tensors come last. No value in it decides which binary runs, save the dtypes and alignments of the tensors.
+"""
+
+import functools
+import hashlib
+import inspect
+import linecache
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attnhub.functions.derivatives import with_derivatives
+from attnhub.functions.program import INPUTS, Function, Program, parse
+
+from ..common import scores
+from . import function_steps
+from .function_steps import encode
+
+_TYPES = {"bool": "tl.int1", "int": "tl.int32", "long": "tl.int64", "float": "tl.float32"}
+_SIGNS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&",
+    "or": "|", "xor": "^",
+}  # fmt: skip
+_TEMPLATES = {
+    **{op: f"{{}} {sign} {{}}" for op, sign in _SIGNS.items()},
+    **{op: f"tl.{op}({{}})" for op in ("abs", "floor", "exp", "exp2", "log", "log2", "sin", "cos", "sigmoid", "erf")},
+    **{op: f"steps.{op}({{}}, {{}})" for op in ("floor_divide", "remainder", "shift_left", "shift_right")},
+    **{op: f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)" for op in ("minimum", "maximum")},
+    **dict.fromkeys(("cast", "detach", "result"), "{}"),
+    "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})", "tanh": "steps.tanh({})",
+    "sqrt": "tl.sqrt({})",
+}  # fmt: skip
+# Triton's usual ones may miss by an ulp, and so put i / 48 on the wrong side of a whole number. A score has none to hit.
+_EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+
+
+def values_of(function: Function, gradients: Sequence[Tensor | None] = ()) -> tuple[Any, ...]:
+    values: list[Any] = [*map(encode, function.integers), *function.floats]
+    for x in function.tensors:
+        values += x.view(torch.uint8) if x.dtype == torch.bool else x, *map(encode, (*x.shape, *x.stride()))
+    values += [x for x in gradients if x is not None]
+    return tuple(values) or (0.0,)  # no launcher has to take an empty tuple
+
+
+@functools.lru_cache(maxsize=1024)
+def mask_function(text: str) -> Any:
+    program = parse(text)
+    return _compiled("", [*_Writer(program).lines(), f"return v{program.results[0]}"])
+
+
+@functools.lru_cache(maxsize=1024)
+def score_function(text: str) -> Any:
+    """It returns the new score and its derivative. Given `d_new`, it also adds to the gradients of its tensors."""
+    program = with_derivatives(text)
+    writer, (new, slope, *by_loads) = _Writer(program), program.results
+    lines = list(writer.lines())
+    for at, derivative in zip(parse(text).learned(), by_loads, strict=True):
+        lines += "if d_new is not None:", f"    {writer.gradient(at, derivative)}"
+    return _compiled(", d_new=None", [*lines, f"return v{new}, v{slope}"])
+
+
+class _Writer:
+    """Node n becomes the variable vn."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        ops = [node.op for node in program.nodes]
+        self._floats_at = ops.count("integer")
+        self._ranks = {node.value: len(node.operands) for node in program.nodes if node.op in ("load", "learned")}
+        self._tensors_at, end = {}, self._floats_at + ops.count("float")
+        for slot, rank in sorted(self._ranks.items()):
+            self._tensors_at[slot], end = end, end + 1 + 2 * rank
+        self._gradients_at = {slot: end + place for place, slot in enumerate(sorted(program.learned_slots()))}
+
+    def lines(self) -> Iterator[str]:
+        from_score = {0}
+        for at in self._program.needed():
+            op, kind, value, operands = self._program.nodes[at]
+            if not from_score.isdisjoint(operands):
+                from_score.add(at)
+            if op in INPUTS:
+                text = op
+            elif op == "constant":
+                text = f"tl.cast({value!r}, {'tl.float32' if kind == 'float' else 'tl.int32'})"
+            elif op == "integer":
+                text = f"steps.decode(C[{value}])"
+            elif op == "float":
+                text = f"C[{self._floats_at + value}]"
+            elif op in ("load", "learned"):
+                for axis, index in enumerate(operands):
+                    yield f"at{at}_{axis}, in{at}_{axis} = steps.locate(v{index}, {self._size(value, axis)})"
+                text = self._load(at)
+            else:
+                template = _EXACT[op] if op in _EXACT and at not in from_score else _TEMPLATES[op]
+                text = template.format(*(f"v{each}" for each in operands))
+            is_bool = op in _SIGNS or op in ("where", "result", "detach")
+            yield f"v{at} = " + (f"tl.cast({text}, {_TYPES[kind]})" if kind != "bool" or is_bool else f"{text} != 0")
+
+    def gradient(self, at: int, derivative: int) -> str:
+        """A hidden score's derivative may be NaN, so it is selected away."""
+        slot, offset = self._program.nodes[at].value, "tl.cast(0, tl.int64)"
+        for axis in range(self._ranks[slot]):
+            offset = f"({offset} * {self._size(slot, axis)} + at{at}_{axis})"
+        counts = " & ".join(["(d_new != 0)", *self._insides(at)])
+        return f"steps.add_at(C[{self._gradients_at[slot]}], {offset}, tl.where({counts}, d_new * v{derivative}, 0.0))"
+
+    def _load(self, at: int) -> str:
+        _, kind, slot, operands = self._program.nodes[at]
+        first, rank = self._tensors_at[slot], len(operands)
+        if not rank:
+            return f"tl.load(C[{first}])"
+        offset = " + ".join(f"at{at}_{axis} * steps.decode(C[{first + 1 + rank + axis}])" for axis in range(rank))
+        inside = " & ".join(self._insides(at))
+        if kind == "float":
+            return f"tl.where({inside}, tl.load(C[{first}] + ({offset}), {inside}).to(tl.float32), float('nan'))"
+        return f"tl.load(C[{first}] + ({offset}), {inside}, 0)"
+
+    def _insides(self, at: int) -> list[str]:
+        return [f"in{at}_{axis}" for axis in range(len(self._program.nodes[at].operands))]
+
+    def _size(self, slot: int, axis: int) -> str:
+        return f"steps.decode(C[{self._tensors_at[slot] + 1 + axis}])"
+
+
+@functools.cache
+def _library_source() -> str:
+    return inspect.getsource(function_steps) + inspect.getsource(scores)
+
+
+def _compiled(parameters: str, lines: list[str]) -> Any:
+    # Triton's cache on disk knows a function in a tuple by its name alone, so that covers all that it calls.
+    name = "f" + hashlib.sha256((repr(lines) + _library_source()).encode()).hexdigest()[:24]
+    source = f"@triton.jit\ndef {name}(score, b, h, i, j, C{parameters}):\n" + "".join(f"    {x}\n" for x in lines)
+    file = f"attnhub-{name}"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where Triton reads it
+    scope = {"triton": triton, "tl": tl, "steps": function_steps, "__name__": __name__}
+    exec(compile(source, file, "exec"), scope)
+    return tl.constexpr(scope[name])

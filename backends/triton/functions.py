@@ -1,0 +1,42 @@
+"""The Features of calls with a score function or a block mask."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from attnhub.plugin import CacheTensors, Problem, Tensors
+
+from ..common.direct_launch import traits
+from ..common.features import FeatureBinder, Features
+from ..common.tiles import Family
+from .codegen import mask_function, score_function, values_of
+
+
+class FunctionBinder(FeatureBinder):
+    def __init__(self, problem: Problem, family: Family) -> None:
+        super().__init__(problem, family)
+        self._programs = {
+            "score_mod": score_function(problem.score_mod) if problem.score_mod else None,
+            "mask_mod": mask_function(problem.block_mask) if problem.block_mask else None,
+        }
+
+    def bind(self, problem: Problem, tensors: Tensors) -> tuple[Features, Hashable]:
+        return self._with_values(*super().bind(problem, tensors), tensors.score_mod, tensors.block_mask)
+
+    def bind_cache(self, tensors: CacheTensors) -> tuple[Features, Hashable]:
+        return self._with_values(*super().bind_cache(tensors), tensors.score_mod, None)
+
+    def _with_values(self, features: Features, variant: Hashable, score: Any, mask: Any) -> tuple[Features, Hashable]:
+        values = score and values_of(score), mask and values_of(mask.function)
+        features = features._replace(**self._programs, score_values=values[0], mask_values=values[1])
+        return features, (variant, _tensor_traits(values[0] or ()), _tensor_traits(values[1] or ()))
+
+
+def with_gradients(features: Features, tensors: Tensors, gradients: Sequence[Tensor | None]) -> Features:
+    assert tensors.score_mod is not None
+    return features._replace(score_values=values_of(tensors.score_mod, gradients))
+
+
+def _tensor_traits(values: tuple[Any, ...]) -> Hashable:
+    return traits([x for x in values if isinstance(x, Tensor)])

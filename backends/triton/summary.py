@@ -1,0 +1,36 @@
+"""Summarizing a mask's blocks in one launch, with the mask function compiled in."""
+
+import triton
+import triton.language as tl
+
+from attnhub.functions.block_mask import BLOCK, HIDES, KEEPS, BlockMask
+
+from ..common.launch import ceil_div, launch
+from .codegen import mask_function, values_of
+
+_BLOCK, _KEEPS, _HIDES = tl.constexpr(BLOCK), tl.constexpr(KEEPS), tl.constexpr(HIDES)
+_STEPS = 16  # blocks of a row in one program
+
+
+@triton.jit(do_not_specialize=["heads", "seq_q", "seq_k"])
+def summarize_kernel(
+    Blocks: tl.tensor, values: tl.tuple, heads: tl.tensor, seq_q: tl.tensor, seq_k: tl.tensor, MASK: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns = tl.cdiv(seq_q, _BLOCK), tl.cdiv(seq_k, _BLOCK)
+    row, first = tl.program_id(0) // tl.cdiv(columns, STEPS), tl.program_id(0) % tl.cdiv(columns, STEPS) * STEPS
+    # Past the end, the last query and key repeat, which changes no summary.
+    i = tl.minimum(row % rows * _BLOCK + tl.arange(0, _BLOCK), seq_q - 1)[:, None]
+    for column in range(first, tl.minimum(first + STEPS, columns)):
+        j = tl.minimum(column * _BLOCK + tl.arange(0, _BLOCK), seq_k - 1)[None, :]
+        is_kept = MASK(0.0, row // rows // heads, row // rows % heads, i, j, values)
+        kept = tl.sum(is_kept.to(tl.int32) + tl.zeros([_BLOCK, _BLOCK], tl.int32))
+        summary = tl.where(kept > 0, _KEEPS, 0) | tl.where(kept < _BLOCK * _BLOCK, _HIDES, 0)
+        tl.store(Blocks + (row.to(tl.int64) * columns + column), summary.to(tl.uint8))
+
+
+def summarize(mask: BlockMask) -> None:
+    """Fills `mask.blocks`, which must not be empty, on the current device."""
+    batches, heads, rows, columns = mask.blocks.shape
+    arguments = mask.blocks, values_of(mask.function), heads, *mask.shape[2:], mask_function(mask.text), _STEPS
+    launch(summarize_kernel, (batches * heads * rows * ceil_div(columns, _STEPS),), *arguments)
