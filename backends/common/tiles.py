@@ -12,7 +12,7 @@ from attnhub.registry.schema import Data, matches
 
 Trait = Literal["float32", "dense_scores", "dropout", "short"]
 
-_SHORT = 512  # with fewer keys than this in a row, a kernel's start and end outweigh its loop
+_SHORT = 512  # with fewer keys or queries than this to walk, a kernel's start and end outweigh its loop
 
 
 class Tile(NamedTuple):
@@ -70,8 +70,10 @@ class Family(Data):
         return self.row_for(problem, is_short(problem))
 
 
-def is_short(problem: Problem) -> bool:
-    return (problem.seq_k if problem.left is None or problem.right is None else problem.left + problem.right) < _SHORT
+def is_short(problem: Problem, walks_queries: bool = False) -> bool:
+    if problem.left is None or problem.right is None:
+        return (problem.seq_q if walks_queries else problem.seq_k) < _SHORT
+    return problem.left + problem.right < _SHORT
 
 
 @functools.cache

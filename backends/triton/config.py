@@ -14,7 +14,7 @@ _SHORT_CACHE, _LONG_CACHE = 1024, 4096  # keys
 _SMALL = 64  # the longest sequence that gets a smaller tile
 _MANY_BLOCKS = 16  # of _SMALL x _SMALL scores, for each SM
 _MIN_SPLIT_LENGTH = 1024  # the keys, or queries, that a program walks
-_BUSY_WARPS = 16  # on an SM
+_BUSY_WARPS = 16  # on an SM. Half as many saturate the memory, which is what bounds a few queries over many keys
 
 
 class Configs:
@@ -33,9 +33,9 @@ class Configs:
 
     def backward(self, problem: Problem) -> tuple[KernelConfig[Tile], KernelConfig[Tile], Tile | None]:
         """The configs for dQ and for dK and dV, and the tile for dV if that has a launch of its own."""
-        row = self._rows[is_short(problem)]
+        dq, row = self._rows[is_short(problem)].dq, self._rows[is_short(problem, walks_queries=True)]
         dv = row.dv and self._by_keys(problem, row.dv).tile
-        return self._by_queries(problem, row.dq), self._by_keys(problem, row.dkv), dv
+        return self._by_queries(problem, dq), self._by_keys(problem, row.dkv), dv
 
     def bias_tile(self, problem: Problem) -> Tile:
         tile = self._rows[is_short(problem)].bias
@@ -54,7 +54,7 @@ class Configs:
         tile, splits = self._fitted(problem, tile, owns_keys=False), 1
         if problem.seq_k >= 2 * _MIN_SPLIT_LENGTH:
             programs = problem.heads * _blocks(problem, problem.seq_q, problem.tokens_q, tile.queries)
-            splits = self.splits(tile, programs, _reach(problem, problem.seq_k, tile.queries))
+            splits = self.splits(tile, 2 * programs, _reach(problem, problem.seq_k, tile.queries))
         return new_tuple(KernelConfig, (tile, splits, 0, False))
 
     def _by_keys(self, problem: Problem, tile: Tile) -> KernelConfig[Tile]:
@@ -74,10 +74,12 @@ class Configs:
         if blocks < _MANY_BLOCKS * self._num_sms:
             return tile
         queries, keys = min(tile.queries, padded(seq_q)), min(tile.keys, padded(seq_k))
+        if (queries, keys) == tile[:2]:
+            return tile
         warps = tile.warps * keys // tile.keys if owns_keys else tile.warps * queries // tile.queries
         if seq_q <= queries if owns_keys else seq_k <= keys:  # its loop has one step
-            return Tile(queries, keys, warps or 1, 1)
-        return Tile(queries, keys, max(warps, min(tile.warps, 4)), tile.stages, tile.registers)
+            return Tile(queries, keys, warps or 1, min(tile.stages, 2))
+        return Tile(queries, keys, max(warps, min(tile.warps, 4)), tile.stages)
 
 
 def _blocks(problem: Problem, seq: int, tokens: int, block: int) -> int:

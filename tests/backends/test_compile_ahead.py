@@ -99,7 +99,8 @@ def test_rows_are_compiled_where_memory_is_tightest():
 def heaviest_cases(family, row):
     """For each dtype and head dim at which the row is the tightest, the calls that load the most through it."""
     without_scores = replace(FEATURED, bias=None, mask=None)
-    dense = [FEATURED, without_scores, replace(without_scores, dropout_p=0.0), replace(BARE, queries=(256,))]
+    dense = [FEATURED, without_scores, replace(without_scores, dropout_p=0.0)]
+    dense += [replace(FEATURED, window=(200, 0)), replace(BARE, queries=(256,))]
     # Paging doubles a step's stages, and halves a prefill chunk's, which takes the forward tile.
     cache = [PAGED_STEP, replace(STEP, queries=(200,))]
     if row.paged_few:
