@@ -4,6 +4,7 @@ A checkpoint restores torch's generator before it recomputes, so the generator's
 recomputation may run on another thread, or after `use_backend` has ended, where the usual choice could differ.
 """
 
+import operator
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from attnhub.call.problem import Problem
 from attnhub.call.torch_internals import autograd_clock, has_saved_tensor_hooks, in_backward_pass
 
 CALLS_REMEMBERED = 8192
+
+_MAY_DIFFER = "grad", "bias_grad", "sinks_grad", "lse_grad", "traced", "strided"  # in a call's recomputation
+_same_either_way = operator.itemgetter(*(at for at, name in enumerate(Problem._fields) if name not in _MAY_DIFFER))
 
 
 class Call(NamedTuple):
@@ -46,10 +50,7 @@ def identify(problem: Problem, seed: Tensor) -> Call:
     elif seed.is_cuda and not torch.cuda.is_current_stream_capturing():
         generator = torch.cuda.default_generators[seed.get_device()]
         position = (seed.get_device(), generator.initial_seed(), generator.get_offset())
-    same_either_way = problem._replace(
-        grad=False, bias_grad=False, sinks_grad=False, lse_grad=False, traced=False, strided=False
-    )
-    return Call(hash((same_either_way, position)), problem.grad)
+    return Call(hash((_same_either_way(problem), position)), problem.grad)
 
 
 def remember(call: Call, choice: str, backend: str) -> None:

@@ -229,7 +229,7 @@ class _Unprepared(Backend):
     def forward(self, *_: Any) -> NoReturn:
         raise self._error
 
-    backward = cache = forward
+    backward = cache = forward  # type: ignore[assignment]
 
 
 def _canonical(x: Tensor) -> Tensor:

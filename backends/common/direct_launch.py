@@ -6,9 +6,8 @@ Triton specialises a pointer on its dtype and its alignment to 16, and an intege
 and on whether it is 1. For a stride, which is never negative, `stride & 15` and `stride.bit_length()` tell all three.
 """
 
-import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,18 +23,6 @@ _RUNTIME = triton.knobs.runtime
 Binary = Callable[[tuple[int, ...], Sequence[Any], Any], None]  # takes the grid, the arguments and the current device
 
 
-def variant_of(function: Any, arguments: tuple[Any, ...]) -> Hashable:
-    """Equal for two launches only if Triton would run the same build for both."""
-    constants = _first_constant(function)
-    return traits(arguments[:constants]), arguments[constants:]
-
-
-@functools.cache
-def _first_constant(function: Any) -> int:
-    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    return [*kinds, tl.constexpr].index(tl.constexpr)
-
-
 def traits(values: Sequence[Any]) -> tuple[Any, ...]:
     """What Triton specialises these values on."""
     # One expression, since a call for each of sixty values would take as long as Triton does.
@@ -48,10 +35,6 @@ def traits(values: Sequence[Any]) -> tuple[Any, ...]:
         else (x.dtype, x.data_ptr() & 15 == 0)
         for x in values
     ])  # fmt: skip
-
-
-def current_device() -> Any:
-    return triton.runtime.driver.active.get_current_device()
 
 
 def binary_of(compiled: Any) -> Binary:

@@ -78,16 +78,6 @@ def _shared_launcher(kind: Hashable) -> Launcher:
     return Launcher()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, variant: Hashable = None) -> None:
-    """A launch that nothing was prepared for. Without a `variant`, one is derived from all the arguments."""
-    device = 0
-    if _IS_DIRECT:
-        device = direct_launch.current_device()
-        if variant is None:
-            variant = direct_launch.variant_of(kernel.fn, arguments)
-    _shared_launcher(None).launch(kernel, (*grid, 1, 1)[:3], arguments, device, variant)  # type: ignore[arg-type]
-
-
 def _launch_through_triton(
     kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, warps: int
 ) -> Any:

@@ -121,13 +121,14 @@ class _PackedGuard(Backend):
     def _checked(self, problem: Problem, tensors: Tensors) -> tuple[Batch, Tensors]:
         assert tensors.cu_seqlens_k is not None
         queries = _queries(problem, tensors)
-        keys = Side(tensors.cu_seqlens_k, problem.tokens_k, problem.seq_k, Fault.CU_SEQLENS_K, Fault.MAX_SEQLEN_K)
         if problem.equal_lengths:  # the backend relies on that, so the checked offsets must be one tensor too
-            fewer = keys if keys.tokens < queries.tokens else queries
-            shorter = keys if keys.longest < queries.longest else queries
-            both = Side(queries.offsets, fewer.tokens, shorter.longest, fewer.bad_offsets, shorter.too_long)
-            batch = self._checks.check_offsets(both, None, self._shortens)
+            if problem.tokens_k < queries.tokens:
+                queries = queries._replace(tokens=problem.tokens_k, bad_offsets=Fault.CU_SEQLENS_K)
+            if problem.seq_k < queries.longest:
+                queries = queries._replace(longest=problem.seq_k, too_long=Fault.MAX_SEQLEN_K)
+            batch = self._checks.check_offsets(queries, None, self._shortens)
         else:
+            keys = Side(tensors.cu_seqlens_k, problem.tokens_k, problem.seq_k, Fault.CU_SEQLENS_K, Fault.MAX_SEQLEN_K)
             batch = self._checks.check_offsets(queries, keys, self._shortens)
         tensors = tensors._replace(cu_seqlens_q=batch.offsets_q, cu_seqlens_k=batch.offsets_k)
         if self._copies:

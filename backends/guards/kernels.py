@@ -1,7 +1,7 @@
 """The checks of offsets, lengths and page numbers in Triton: one launch before a backend's kernel and one after."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -13,12 +13,14 @@ from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors, Problem
 
 from ..common.access import span_of
-from ..common.launch import launch
+from ..common.launch import Launcher, new_tuple
 from ..common.paging import OVERFLOW, PAGE_NUMBER, Pages, find_slots, has_bad_page, new_tokens, pages_of, report
 from .batch import Batch, Side
 
+_LAUNCHER = Launcher()
 _BLOCK = 512
 _MARKING_PROGRAMS = 128
+_NO_SIDE = (None,) * len(Side._fields)
 _HIGHEST = tl.constexpr(2**31 - 1)
 _MAX_SEQLEN_K, _SHARED_SLOT = tl.constexpr(Fault.MAX_SEQLEN_K.value), tl.constexpr(Fault.SHARED_SLOT.value)
 
@@ -95,19 +97,18 @@ def offsets_kernel(
 
 
 def check_offsets(queries: Side, keys: Side | None, shorten: bool) -> Batch:
-    given = queries.offsets
-    count = given.shape[0]
-    safe_q, is_bad = given.new_empty(size=(count,)), given.new_empty(size=(count + 1,), dtype=torch.bool)
-    safe_k = safe_q if keys is None else given.new_empty(size=(count,))
-    launch(
-        offsets_kernel, (1,), is_bad, fault_flags(given.is_cuda), count - 1, safe_q, safe_k, *_plain(queries),
-        *(_plain(keys) if keys else (None,) * len(queries)), shorten, _BLOCK, variant=(keys is None, shorten),
-    )  # fmt: skip
-    return Batch(safe_q, safe_k, is_bad)
+    given, device = queries.offsets, queries.offsets.get_device()
+    count, safe_q = given.shape[0], torch.empty_like(given)
+    is_bad, safe_k = given.new_empty(size=(count + 1,), dtype=torch.bool), torch.empty_like(given) if keys else safe_q
+    sides = _arguments(queries) + (_arguments(keys) if keys else _NO_SIDE)
+    arguments = is_bad, fault_flags(device >= 0), count - 1, safe_q, safe_k, *sides, shorten, _BLOCK
+    _LAUNCHER.launch(offsets_kernel, (1, 1, 1), arguments, device, (keys is None, shorten))
+    return new_tuple(Batch, (safe_q, safe_k, is_bad))
 
 
-def _plain(side: Side) -> tuple[Tensor | int, ...]:
-    return *side[:3], int(side.bad_offsets), int(side.too_long)
+def _arguments(side: Side) -> tuple[Any, ...]:
+    offsets, tokens, longest, bad_offsets, too_long = side
+    return offsets, tokens, longest, int(bad_offsets), int(too_long)
 
 
 @triton.jit
@@ -154,14 +155,15 @@ def mark_kernel(
 
 
 def mark(batch: Batch, results: Sequence[Tensor], lse: Tensor | None) -> None:
-    q = results[0]
-    k, v = results[1:] or (None, None)
-    launch(
-        mark_kernel, (_MARKING_PROGRAMS if q.is_cuda else 1,), *batch, batch.is_bad.shape[0] - 2, q.shape[0],
-        0 if k is None else k.shape[0], q.shape[1], lse, q, k, v,
-        *(0 if x is None else math.prod(x.shape[1:]) for x in (q, k, v)), _BLOCK,
-        variant=(q.dtype, lse is None, k is None),
+    q, k, v = results if len(results) > 1 else (results[0], None, None)
+    (tokens_q, heads, dim), device = q.shape, q.get_device()
+    (tokens_k, kv_heads, _), dim_v = ((0, 0, 0), 0) if k is None or v is None else (k.shape, v.shape[2])
+    arguments = (
+        *batch, batch.is_bad.shape[0] - 2, tokens_q, tokens_k, heads, lse, q, k, v, heads * dim, kv_heads * dim,
+        kv_heads * dim_v, _BLOCK,
     )  # fmt: skip
+    grid = _MARKING_PROGRAMS if device >= 0 else 1, 1, 1
+    _LAUNCHER.launch(mark_kernel, grid, arguments, device, (q.dtype, lse is None, k is None))
 
 
 @triton.jit
@@ -240,10 +242,11 @@ def check_cache(problem: Problem, tensors: CacheTensors, is_bad: Tensor | None, 
     checked = torch.empty_like(lengths)
     writers = lengths.new_empty(size=(pages * page_size,), dtype=torch.int64) if table and problem.appends else None
     absent = starts is None, offsets is None, is_bad is None, writers is None, problem.left is None
-    launch(
-        cache_kernel, (problem.batch,), lengths, starts, offsets, table, checked, is_bad, writers,
-        fault_flags(lengths.is_cuda), problem.batch, problem.seq_q, problem.seq_k, new_tokens(tensors), problem.left,
-        cache_capacity(tensors), pages, table_stride, refused, _BLOCK,
-        variant=(absent, table and (page_size, table.table.data_ptr() & 15), refused),
+    variant, device = (absent, table and (page_size, table.table.data_ptr() & 15), refused), lengths.get_device()
+    arguments = (
+        lengths, starts, offsets, table, checked, is_bad, writers, fault_flags(device >= 0), problem.batch,
+        problem.seq_q, problem.seq_k, new_tokens(tensors), problem.left, cache_capacity(tensors), pages, table_stride,
+        refused, _BLOCK,
     )  # fmt: skip
+    _LAUNCHER.launch(cache_kernel, (problem.batch, 1, 1), arguments, device, variant)
     return checked

@@ -34,9 +34,3 @@ def test_a_profilers_hook_sees_every_launch(compiler):
 def test_arguments_of_one_variant_share_a_build(compiler):
     builds = compiler(stub_launches.builds_by_variant)
     assert len(builds) > 20 and {len(each) for each in builds} == {1}
-
-
-def test_constants_come_last(compiler):
-    """A variant holds every argument from the first constant on, and must not keep a tensor alive."""
-    flags = compiler(stub_launches.constant_flags_by_kernel)
-    assert len(flags) > 10 and [name for name, own in flags.items() if own != sorted(own)] == []

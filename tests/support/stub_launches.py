@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import importlib
-import inspect
-import pkgutil
 from unittest import mock
 
 import torch
@@ -12,7 +9,6 @@ import triton
 import triton.language as tl
 from triton.backends.nvidia import driver as nvidia
 
-from attnhub import backends
 from attnhub.backends.common import direct_launch, launch
 from tests.support.compile_ahead import StubDriver, launch_case, make_backend
 
@@ -85,11 +81,12 @@ def idle_kernel(x, CONSTANT: tl.constexpr):
 def hooks_seen_by_c():
     """For a kernel's second launch without a profiler's hook, and its third with one."""
     with launching() as in_c:
+        launch_idle = functools.partial(launch.Launcher().launch, idle_kernel, (1, 1, 1), (5, 0), 0, None)
         for _ in range(2):
-            launch.launch(idle_kernel, (1,), 5, 0)
+            launch_idle()
         hooks = triton.knobs.runtime.launch_enter_hook
         hooks.add(print)
-        launch.launch(idle_kernel, (1,), 5, 0)
+        launch_idle()
         hooks.remove(print)
         return [hooks in call.args for call in in_c.call_args_list[1:]]
 
@@ -104,21 +101,7 @@ def builds_by_variant():
     ]  # fmt: skip
     found = {}
     with launching():
-        for arguments in [(x, 0) for x in values] + [((x, 5), 0) for x in values] + [(5, 2), (5, 3)]:
+        for arguments in [(x, 0) for x in values] + [((x, 5), 0) for x in values]:
             compiled = idle_kernel.warmup(*arguments, grid=(1,))
-            found.setdefault(direct_launch.variant_of(idle_kernel.fn, arguments), set()).add(compiled.hash)
+            found.setdefault(direct_launch.traits(arguments), set()).add(compiled.hash)
     return list(found.values())
-
-
-def constant_flags_by_kernel():
-    modules = [
-        importlib.import_module(found.name)
-        for package in ("common", "guards", "triton", "hopper")
-        for found in pkgutil.iter_modules([f"{backends.__path__[0]}/{package}"], f"{backends.__name__}.{package}.")
-    ]
-    return {
-        f"{module.__name__}.{name}": [parameter.is_constexpr for parameter in kernel.params]
-        for module in modules
-        for name, kernel in inspect.getmembers(module)
-        if name.endswith("_kernel")
-    }
