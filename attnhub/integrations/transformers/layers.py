@@ -9,7 +9,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attnhub.api.attention import attention, kvcache_attention, varlen_attention
 from attnhub.call.errors import UnsupportedError
-from attnhub.integrations.transformers import forward_pass, packing
+from attnhub.integrations.transformers import forward_pass, packing, towers
 from attnhub.integrations.transformers.masks import LazyMask
 from attnhub.integrations.transformers.models import is_made_for_eager_only
 from attnhub.integrations.transformers.plans import Plan
@@ -69,6 +69,8 @@ def attend(
     bias = None if position_bias is None else _with_four_axes(position_bias)
     if keywords.get("cu_seq_lens_q") is not None:
         documents = _documents_from_offsets(plan, q, k, keywords)
+        if towers.packs(getattr(module, "config", None)):
+            documents = towers.windows(documents, q)
     elif reads_positions and documents is None:
         documents = _documents_from_positions(plan, q, k, keywords.get("position_ids"))
     if documents is not None:

@@ -8,14 +8,15 @@ import torch
 from transformers import PreTrainedModel
 
 from attnhub.call.errors import UnsupportedError
-from attnhub.integrations.transformers import forward_pass
+from attnhub.integrations.transformers import forward_pass, towers
 
 _eager_only_files: set[str] = set()
 
 
 def guard(name: str) -> None:
-    """Wrap the two methods through which a model takes an implementation. Other names pass through."""
+    """Wrap the methods through which a model takes an implementation. Other names pass through."""
     check, switch = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.set_attn_implementation
+    finish = PreTrainedModel.post_init
 
     @functools.wraps(check)
     def get_correct_attn_implementation(self: Any, requested_attention: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -36,7 +37,14 @@ def guard(name: str) -> None:
             held = part.config._attn_implementation
             if type(part.config) is type(self.config) and held != chosen and name in (held, chosen):
                 switch(part, chosen, *arguments, **keywords)
+        towers.prepare(self, name)
 
+    @functools.wraps(finish)
+    def post_init(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        towers.prepare(self, name)  # only now does it have its layers
+        return finish(self, *arguments, **keywords)
+
+    PreTrainedModel.post_init = post_init
     PreTrainedModel.get_correct_attn_implementation = get_correct_attn_implementation
     PreTrainedModel.set_attn_implementation = set_attn_implementation
 
