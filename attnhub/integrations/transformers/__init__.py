@@ -15,9 +15,10 @@ def register_transformers() -> None:
     versions.require("transformers")
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from attnhub.integrations.transformers import layers, masks, models, patterns
+    from attnhub.integrations.transformers import batching, layers, masks, models, patterns
 
     patterns.label_mask_functions()
     models.guard(_NAME)
+    batching.admit(_NAME)
     AttentionInterface.register(_NAME, layers.attend)
     AttentionMaskInterface.register(_NAME, masks.make_mask)

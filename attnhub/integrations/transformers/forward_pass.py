@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnhub.integrations.transformers import packing
+from attnhub.integrations.transformers import batching, packing
 
 
 class Packing(NamedTuple):
@@ -20,6 +20,7 @@ class Packing(NamedTuple):
     position_ids: Tensor | None
     offsets: Tensor | None
     counts_own_positions: bool = False  # so they mark no documents, and nothing need wait to read them
+    is_continuous_batch: bool = False
 
 
 class _ThreadState(threading.local):
@@ -63,6 +64,8 @@ def watch(model_class: type, implementation: str) -> None:
 
 
 def _read(config: Any, given: dict[str, Any], takes_positions: bool) -> Packing | None:
+    if batching.KEYWORD in given:
+        return Packing(config, None, None, is_continuous_batch=True)
     if given.get("attention_mask") is not None:
         return None
     # The mask of cross-attention looks like that of self-attention when the two lengths agree.

@@ -9,7 +9,7 @@ from transformers.utils.import_utils import is_tracing
 
 from attnhub.api.attention import attention, kvcache_attention, varlen_attention
 from attnhub.call.errors import UnsupportedError
-from attnhub.integrations.transformers import forward_pass, packing, towers
+from attnhub.integrations.transformers import batching, forward_pass, packing, towers
 from attnhub.integrations.transformers.masks import LazyMask
 from attnhub.integrations.transformers.models import is_made_for_eager_only
 from attnhub.integrations.transformers.plans import Plan
@@ -36,6 +36,14 @@ def attend(
     """
     if "sinks" in keywords or "block_indices" in keywords or "output_attentions" in keywords:
         _refuse_what_would_be_dropped(module, keywords)
+    if batching.KEYWORD in keywords:
+        if isinstance(attention_mask, Tensor) or position_bias is not None or indices is not None or dropout:
+            raise UnsupportedError(
+                f"{type(module).__name__} passes a mask, a bias, chosen keys or dropout, none of which attnhub applies "
+                "in continuous batching: use generate"
+            )
+        scoring = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return batching.attend(module, query, key, value, scoring, keywords), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if not q.dtype == k.dtype == v.dtype:  # norms and adapters kept in float32 promote q and k, but not v
         q, k = q.to(v.dtype), k.to(v.dtype)

@@ -34,10 +34,12 @@ def make_mask(
     device: torch.device | str = "cpu",
     config: Any = None,
     **_: Any,
-) -> "Tensor | LazyMask":
+) -> "Tensor | LazyMask | None":
     if isinstance(attention_mask, LazyMask):  # `generate` made it ahead of the model's forward pass
         return attention_mask
     is_eager, noted = not is_tracing(), forward_pass.packing_for(config)
+    if noted is not None and noted.is_continuous_batch:  # its layers get offsets, and keys that no mask was sized for
+        return None
     if is_eager and noted is None:
         packing.forget_positions()
     pattern, documents, device = patterns.recognise(mask_function), None, torch.device(device)
