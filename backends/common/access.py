@@ -47,6 +47,15 @@ class Layout:
         rows = new_tuple(Rows, (x, batch) + self._contiguous)  # noqa: RUF005, since unpacking is slower
         return rows, (batch & 15, batch.bit_length())
 
+    def parts(self, x: Tensor, seq: int, splits: int) -> tuple[Rows, Hashable]:
+        """`result` for what splits.py made. Its row stride is no constant, or each number of splits would be built."""
+        if splits == 1:
+            return self.result(x, seq)
+        (head, _, width, alignment), row = self._contiguous, splits * self._row
+        batch = seq * row
+        variant = batch & 15, batch.bit_length(), row & 15, row.bit_length()
+        return new_tuple(Rows, (x, batch, head, row, width, alignment)), variant
+
 
 class Layouts:
     """Those of a problem's tensors, and of their gradients."""
@@ -85,6 +94,10 @@ def new_lse(problem: Problem, q: Tensor) -> Tensor:
     if problem.call == "packed" or problem.packed_queries:
         return q.new_empty(size=(problem.heads, problem.tokens_q), dtype=torch.float32)
     return q.new_empty(size=(problem.batch, problem.heads, problem.seq_q), dtype=torch.float32)
+
+
+# In place of an LSE and its stride, where none is wanted: a stride of 0 skips the store. None would need another build.
+NO_LSE = torch.empty(0, dtype=torch.float32, device="cpu"), 0
 
 
 class Span(NamedTuple):
