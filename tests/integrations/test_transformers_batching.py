@@ -100,6 +100,18 @@ def test_by_default_batches_replay_in_cuda_graphs(name, device):
     assert batched(model_for(name, "attnhub", device)) == one_by_one(model_for(name, "eager", device))
 
 
+def test_a_model_on_the_cpu_is_not_captured_though_it_needs_no_mask(monkeypatch):
+    seen, decide = [], initialization.decide_use_cuda_graphs
+
+    def watched(cb_config, is_attn_mask_needed, **keywords):
+        seen.append((cb_config.use_cuda_graph, is_attn_mask_needed))
+        decide(cb_config, is_attn_mask_needed, **keywords)
+
+    monkeypatch.setattr(initialization, "decide_use_cuda_graphs", watched)
+    batched(model_for("llama", "attnhub"))
+    assert seen == [(False, False)]
+
+
 def test_a_16_bit_model_is_not_swapped_to_flash_attention(calls, monkeypatch):
     monkeypatch.setattr(continuous_api, "is_flash_attn_3_available", lambda **_: True)
     assert [len(tokens) for tokens in batched(model_for("llama", "attnhub").bfloat16())] == [NEW_TOKENS] * 3

@@ -4,6 +4,7 @@ A batch is one row of tokens from many requests. When each has one token, transf
 the cache to us. Otherwise it writes the new keys and gathers each request's, which makes a packed call.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,17 @@ def admit(implementation: str) -> None:
     def is_ours(config: Any) -> bool:
         return bool(config.get_text_config()._attn_implementation == implementation)
 
+    def start(
+        original: Any, manager: Any, model: Any, generation_config: Any, continuous_batching_config: Any,
+        *arguments: Any, **keywords: Any,
+    ) -> None:  # fmt: skip
+        """transformers would choose CUDA graphs wherever the machine has a GPU, even for a model that is not on it."""
+        settings = continuous_batching_config
+        if is_ours(model.config) and model.device.type != "cuda" and settings.use_cuda_graph is None:
+            settings = copy.copy(settings)
+            settings.use_cuda_graph = False
+        original(manager, model, generation_config, settings, *arguments, **keywords)
+
     def switch(original: Any, manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
         if not is_ours(model.config):  # it would refuse the name, or swap it for FlashAttention
             original(manager, model, *arguments, **keywords)
@@ -38,6 +50,7 @@ def admit(implementation: str) -> None:
         if not (is_ours(config) and _has_only_paged_layers(config)):
             original(config, *arguments, **keywords)
 
+    _wrap(ContinuousBatchingManager, "__init__", start)
     _wrap(ContinuousBatchingManager, SWITCH, switch)
     _wrap(initialization, "is_flash_attention_requested", needs_no_mask)
     for gate in PAGE_GATES:
