@@ -41,7 +41,7 @@ def check_call(
 
     def gradients_for(results: list[Tensor]) -> list[Tensor]:
         incoming.extend(make_gradient(result) for result in results[len(incoming) :])
-        return [gradient.to(result.dtype) for gradient, result in zip(incoming, results, strict=False)]
+        return [x.to(result.device).to(result.dtype) for x, result in zip(incoming, results, strict=False)]
 
     got = _evaluate(_attend, arguments, wanted, gradients_for)
     if arguments.get("deterministic"):
@@ -50,6 +50,8 @@ def check_call(
             raise Mismatch(f"{', '.join(unstable)} changed between two deterministic runs")
     if arguments.get("dropout_p"):
         arguments = arguments | {"dropout_factors": _dropout_factors(arguments)}
+    if not has_float64(arguments["q"].device):
+        arguments, got = ({name: _on_cpu(x) for name, x in each.items()} for each in (arguments, got))
     in_float64 = {name: x.double() if _is_float(x) else x for name, x in arguments.items()}
     truth, plain = (_evaluate(reference, each, wanted, gradients_for) for each in (in_float64, arguments))
     faults = [find_fault(name, x, truth[name], plain[name], arguments["q"].dtype) for name, x in got.items()]
@@ -73,15 +75,27 @@ def find_fault(name: str, got: Tensor, truth: Tensor, plain: Tensor, dtype: torc
     return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed" if error > allowed else None
 
 
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs have none, and neither have some of Intel's."""
+    return device.type != "mps" and (device.type != "xpu" or torch.xpu.get_device_properties(device).has_fp64)
+
+
+def _on_cpu(x: Any) -> Any:
+    return tuple(map(_on_cpu, x)) if isinstance(x, tuple | list) else x.cpu() if isinstance(x, Tensor) else x
+
+
 def _is_float(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> tuple[Tensor, Tensor | None]:
     """The real call. Dropout always draws from the same state, and the caller's generator is left alone."""
-    with torch.random.fork_rng([q.device] if q.is_cuda else [], enabled=bool(keywords.get("dropout_p"))):
-        if keywords.get("dropout_p"):
-            (torch.cuda.default_generators[q.get_device()] if q.is_cuda else torch.default_generator).manual_seed(7)
+    drops, kind = bool(keywords.get("dropout_p")), "cuda" if q.is_cpu else q.device.type
+    with torch.random.fork_rng([] if q.is_cpu else [q.device], enabled=drops, device_type=kind):
+        if drops and q.is_cuda:
+            torch.cuda.default_generators[q.get_device()].manual_seed(7)
+        elif drops:
+            (torch.default_generator if q.is_cpu else torch.get_device_module(kind)).manual_seed(7)
         _poison_free_memory(q)
         result = function_for(keywords)(q, k, v, **keywords)
     return result if keywords.get("return_lse") else (result, None)
@@ -133,7 +147,8 @@ def _dropout_factors(arguments: Arguments) -> list[Tensor]:
         one_hot = (keys[:, None] - start == torch.arange(width, device=v.device)).to(v.dtype)
         values = (one_hot if is_bhsd else one_hot[:, None]).expand(v.shape).contiguous()
         parts.append(_attend(**arguments | flattened | {"v": values})[0] != 0)
-    factors = torch.cat(parts, -1)[..., : len(keys)].double() / (1 - arguments["dropout_p"])
+    is_kept = torch.cat(parts, -1)[..., : len(keys)]
+    factors = (is_kept if has_float64(q.device) else is_kept.cpu()).double() / (1 - arguments["dropout_p"])
     if q.ndim == 4:
         return list(factors if is_bhsd else factors.transpose(1, 2))
     spans = zip(*(pairwise(arguments[name].tolist()) for name in ("cu_seqlens_q", "cu_seqlens_k")), strict=True)

@@ -10,7 +10,7 @@ import torch
 from attnhub.call.errors import UnsupportedError, summarize
 from attnhub.conformance.case import Case
 from attnhub.conformance.suite import cases_for
-from attnhub.conformance.verdict import Mismatch, check_case
+from attnhub.conformance.verdict import Mismatch, check_case, has_float64
 from attnhub.registry.probing import installed
 from attnhub.registry.specs import registry
 from attnhub.registry.targets import target_of
@@ -28,6 +28,8 @@ QUICK_CASES = (
 
 
 def outcome_of(case: Case, backend: str, device: torch.device) -> tuple[str, str]:
+    if case.dtype == torch.float64 and not has_float64(device):
+        return "refused", ""
     try:
         check_case(case, exactly(backend), device)
     except Mismatch as mismatch:
@@ -35,7 +37,9 @@ def outcome_of(case: Case, backend: str, device: torch.device) -> tuple[str, str
     except UnsupportedError as refusal:
         if refusal.__cause__ is not None:
             return "failed", summarize(refusal.__cause__)
-        return outcome_of(replace(case, grad=False), backend, device) if case.grad else ("refused", "")
+        if case.grad:
+            return outcome_of(replace(case, grad=False), backend, device)
+        return outcome_of(replace(case, return_lse=False), backend, device) if case.return_lse else ("refused", "")
     except Exception as error:
         return "failed", summarize(error)
     return "passed", ""
