@@ -12,6 +12,7 @@ from attnhub.registry import files
 from attnhub.registry.schema import Gpu
 
 _CPU = Gpu(name="CPU", vendor="other", architecture="cpu")
+_BY_DEVICE_TYPE = "mps", "xpu"  # on a machine without one, these name a GPU as an architecture does
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def resolve(gpu: torch.device | str | int | None) -> Target:
         return Target(find_gpu(gpu))
     if not isinstance(gpu, torch.device):
         raise TypeError(f"gpu must be None, a torch device, its index or a name, but is {gpu!r}")
+    if gpu.type in _BY_DEVICE_TYPE and not torch.get_device_module(gpu).is_available():
+        return Target(find_gpu(gpu.type))
     if gpu.type != "cuda":
         return target_of(gpu)
     if (gpu.index or 0) >= torch.cuda.device_count():
@@ -44,7 +47,7 @@ def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return Target(_CPU, device, os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"))
     if device.type != "cuda":
-        return Target(Gpu(name=device.type, vendor="other", architecture=device.type), device)
+        return Target(_gpu(device.type, device.type), device)
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target(Gpu(name=found.name, vendor="amd", architecture=found.gcnArchName.split(":")[0]), device)
@@ -62,6 +65,8 @@ def find_gpu(text: str) -> Gpu:
     plain = text.strip().lower()
     if plain == "cpu":
         return _CPU
+    if plain in _BY_DEVICE_TYPE:
+        return _gpu(plain, plain)
     if found := re.fullmatch(r"(?:sm|compute)[_ -]?([5-9]\d|1\d\d)[af]?|([5-9]|1\d)\.(\d)[af]?", plain):
         architecture = "sm_" + "".join(filter(None, found.groups()))
         return _gpu(architecture, architecture)
@@ -71,16 +76,18 @@ def find_gpu(text: str) -> Gpu:
     fits = [gpu for gpu in catalogue() if _contains(words, _model_words(gpu))]
     if not fits:
         names = [gpu.name.lower() for gpu in catalogue()]
-        raise ValueError(f"unknown GPU {text!r}.{suggest(plain, names)} An architecture also works: sm_89, gfx942")
+        raise ValueError(f"unknown GPU {text!r}.{suggest(plain, names)} An architecture also works: sm_89, gfx942, mps")
     return max(fits, key=lambda gpu: len(_model_words(gpu)))
 
 
 def _gpu(name: str, architecture: str) -> Gpu:
-    return Gpu(name=name, vendor="amd" if architecture.startswith("gfx") else "nvidia", architecture=architecture)
+    if architecture.startswith("gfx"):
+        return Gpu(name=name, vendor="amd", architecture=architecture)
+    return Gpu(name=name, vendor="nvidia" if architecture.startswith("sm_") else "other", architecture=architecture)
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", name.lower())
+    return re.findall(r"[a-z]+|\d+", name.lower().replace("(tm)", " "))
 
 
 def _model_words(gpu: Gpu) -> list[str]:

@@ -34,7 +34,9 @@ else:
     Feature = Literal[*_DERIVED_FEATURES, *(feature.name for feature in FEATURES)]
 
 # A circumstance needs no declaration, but a limit may name it.
-Circumstance = Literal["unequal_lengths", "returned_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache"]
+Circumstance = Literal[
+    "unequal_lengths", "returned_lse", "needed_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache"
+]
 Trait = Feature | Circumstance
 
 # What a backend copes with by itself. For the rest, backends/guards spends a copy or a launch.
@@ -66,6 +68,7 @@ def circumstances_of(p: Problem) -> dict[Circumstance, str]:
     found: dict[Circumstance, str | bool] = {
         "unequal_lengths": not p.equal_lengths and lengths,
         "returned_lse": p.returns_lse and "return_lse",
+        "needed_lse": p.needs_lse and ("return_lse" if p.returns_lse else "gradients"),
         "traced": p.traced and "torch.compile or another tracer",
         "gapped_cache": p.cache_layout != "rows" and "a cache that is a slice of a larger tensor",
     }

@@ -31,13 +31,29 @@ def packed_blocks(problem: Problem, tensors: Tensors, dtype: torch.dtype) -> Ite
 
 def cached_blocks(problem: Problem, tensors: CacheTensors, counts: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
     """Each block with its keys and values, (1, Hk, keys, D). Its rows count the queries of all sequences."""
+    read_k, read_v = (_reader(problem, cache, tensors.page_table) for cache in tensors[1:3])
+    for sequence, (queries, keys) in enumerate(_cached_spans(problem, tensors, counts)):
+        for block in _blocks(problem, queries, keys, problem.dtype):
+            yield block, read_k(sequence, block.keys), read_v(sequence, block.keys)
+
+
+def cached_sequences(problem: Problem, tensors: CacheTensors, counts: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """The rows of each sequence that has keys, with the keys and values that they see, (1, keys, Hk, D)."""
+    read_k, read_v = (_reader(problem, cache, tensors.page_table) for cache in tensors[1:3])
+    for sequence, (queries, keys) in enumerate(_cached_spans(problem, tensors, counts)):
+        first = keys.start if problem.left is None else max(keys.start, keys.stop - len(queries) - problem.left)
+        if queries and first < keys.stop:
+            k, v = (read(sequence, slice(first, keys.stop)).transpose(1, 2) for read in (read_k, read_v))
+            yield slice(queries.start, queries.stop), k, v
+
+
+def _cached_spans(problem: Problem, tensors: CacheTensors, counts: Tensor) -> Iterator[tuple[range, range]]:
+    """The queries and the keys of each sequence."""
     offsets, starts = tensors.cu_seqlens_q, tensors.cache_starts
     spans = pairwise(range(0, problem.tokens_q + 1, problem.seq_q) if offsets is None else offsets.tolist())
     first_keys = [0] * problem.batch if starts is None else starts.tolist()
-    read_k, read_v = (_reader(problem, cache, tensors.page_table) for cache in tensors[1:3])
-    for sequence, (queries, first, count) in enumerate(zip(spans, first_keys, counts.tolist(), strict=True)):
-        for block in _blocks(problem, range(*queries), range(max(first, 0), count), problem.dtype):
-            yield block, read_k(sequence, block.keys), read_v(sequence, block.keys)
+    for queries, first, count in zip(spans, first_keys, counts.tolist(), strict=True):
+        yield range(*queries), range(max(first, 0), count)
 
 
 def _reader(problem: Problem, cache: Tensor, page_table: Tensor | None) -> Callable[[int, slice], Tensor]:

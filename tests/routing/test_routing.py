@@ -13,6 +13,7 @@ from tests.support.fakes import staged
 from tests.support.helpers import meta_qkv, qkv
 
 ARCHITECTURES = sorted({gpu.architecture for gpu in catalogue()})
+BEFORE_TRITON = "sm_60", "sm_61", "sm_70"
 DEFECTS = [limit for limit in registry().shared_limits if isinstance(limit, Defect)]
 
 
@@ -56,6 +57,17 @@ def explain(gpu, call="dense", batch=2, seq_q=256, seq_k=256, heads=8, kv_heads=
         ("gfx1100", ["AMD Radeon RX 7900 XTX", "7900xtx", "AMD Radeon PRO W7900 Dual Slot", "gfx1100"]),
         ("gfx1102", ["Radeon RX 7600", "AMD Radeon RX 7700S"]),
         ("gfx1201", ["AMD Radeon RX 9070 XT", "AMD Radeon AI PRO R9700"]),
+        ("sm_61", ["NVIDIA GeForce GTX 1080 Ti", "Tesla P40"]),
+        ("sm_75", ["NVIDIA GeForce GTX 1660 SUPER", "NVIDIA T400 4GB"]),
+        ("sm_86", ["NVIDIA RTX A1000 Laptop GPU"]),
+        ("sm_87", ["Orin", "Jetson AGX Orin"]),
+        ("sm_89", ["NVIDIA RTX 4000 SFF Ada Generation"]),
+        ("sm_110", ["NVIDIA Thor"]),
+        ("sm_120", ["NVIDIA RTX PRO 2000 Blackwell"]),
+        ("gfx1150", ["AMD Radeon 890M Graphics"]),
+        ("gfx1151", ["AMD Radeon(TM) 8060S Graphics", "strix halo"]),
+        ("mps", ["mps", "Apple M2 Ultra"]),
+        ("xpu", ["xpu:0", "Intel Arc Pro A40", "Intel(R) Arc(TM) Pro A40 Graphics", "Intel(R) Arc(TM) B580 Graphics"]),
         ("cpu", ["cpu", "CPU"]),
     ],
 )
@@ -63,7 +75,7 @@ def test_names_as_people_type_them_and_drivers_report_them(architecture, texts):
     assert {text: attnhub.capabilities(text).gpu.architecture for text in texts} == dict.fromkeys(texts, architecture)
 
 
-@pytest.mark.parametrize("text", ["TITAN Xp", "RTX 6000", "GTX 1080", "Tesla P100", "NVIDIA T400", "A1000", "sm_10"])
+@pytest.mark.parametrize("text", ["TITAN Xp", "RTX 6000", "GTX 780M", "Tesla K80", "RX 6800", "A10000", "sm_10"])
 def test_a_gpu_that_is_not_catalogued_is_never_guessed(text):
     with pytest.raises(ValueError, match="unknown GPU"):
         attnhub.capabilities(text)
@@ -77,8 +89,9 @@ def test_every_catalogued_gpu_trains_and_decodes_on_a_fused_kernel(gpu):
     decoding = explain(gpu.name, "cache", seq_q=1, dtype=torch.float16, kv_heads=2)
     for name in training.forward, training.backward, decoding.forward:
         assert statuses[name].available
-    assert "sdpa-chunked" not in (training.forward, training.backward)
-    assert (decoding.forward == "sdpa-chunked") == (gpu.architecture == "sm_70")
+    assert explain(gpu.name, dtype=torch.float16).forward != "sdpa-chunked"
+    assert ("sdpa-chunked" in (training.forward, training.backward)) == (gpu.architecture == "mps")
+    assert (decoding.forward == "sdpa-chunked") == (gpu.architecture in BEFORE_TRITON)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +105,8 @@ def test_every_catalogued_gpu_trains_and_decodes_on_a_fused_kernel(gpu):
         ("rtx 5090", "fa2"),
         ("mi300x", "fa2-rocm"),
         ("rx 7900 xtx", "triton-rocm"),
-        ("sm_61", "sdpa-chunked"),
+        ("sm_61", "sdpa-efficient"),
+        ("gfx1030", "sdpa-chunked"),
     ],
 )
 def test_the_default_for_plain_training(gpu, expected):
@@ -117,7 +131,7 @@ DEMANDING = [
 ]
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "sm_70"])
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name not in (*BEFORE_TRITON, "mps", "xpu")])
 def test_nothing_up_to_head_dim_512_reaches_the_fallback(architecture):
     """Except where even the smallest backward tile overflows shared memory."""
     widest = {"sm_75": (256, 128)} | dict.fromkeys(("sm_86", "sm_89", "sm_120", "sm_121"), (512, 256))
@@ -201,6 +215,7 @@ TRAITS = {
     "alibi": {"alibi_slopes": meta(8)},
     "deterministic": {"deterministic": True},
     "returned_lse": {"return_lse": "detached"},
+    "needed_lse": {"return_lse": "detached"},
     "unequal_lengths": {"equal_offsets": False, "seq_k": 384},
 }
 
