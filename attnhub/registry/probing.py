@@ -67,11 +67,15 @@ def installed(name: str, target: Target) -> Installation:
     return Installation(None, backend, version, limits)
 
 
+def is_stand_in(module: object) -> bool:
+    return inspect.ismodule(module) and "__attnhub_stand_in__" in vars(module)
+
+
 def _refuse_stand_ins(adapter: object) -> None:
     """After `install()`, the package that an adapter imported may be attnhub under another name."""
     for imported in getattr(inspect.getmodule(adapter), "__dict__", {}).values():
         is_our_function = inspect.isfunction(imported) and str(imported.__module__).startswith(_STAND_INS)
-        if is_our_function or (inspect.ismodule(imported) and "__attnhub_stand_in__" in vars(imported)):
+        if is_our_function or is_stand_in(imported):
             raise ModuleNotFoundError(f"{imported.__name__} is attnhub's stand-in")
 
 

@@ -83,7 +83,7 @@ def _status(spec: BackendSpec, target: Target) -> BackendStatus:
         available=found.reason is None,
         reason=found.reason,
         version=found.version,
-        evidence=spec.evidence.on(target.gpu.architecture),
+        evidence=spec.evidence.on(target.gpu.architecture, found.version),
         forward=None if known.reason else _support(spec, known.limits, "forward"),
         backward=None if known.reason or not spec.backward else _support(spec, known.limits, "backward"),
         limits=tuple(dict.fromkeys(limit.because for limit in known.limits)),

@@ -105,8 +105,11 @@ class Defect(SharedLimit):
 class Evidence(Data):
     run: tuple[str, ...] = ()
     compiled: tuple[str, ...] = ()
+    except_versions: tuple[str, ...] = ()  # patterns for the builds that neither holds for
 
-    def on(self, architecture: str) -> Literal["run", "compiled", "declared"]:
+    def on(self, architecture: str, version: str | None = None) -> Literal["run", "compiled", "declared"]:
+        if version and matches(version, self.except_versions):
+            return "declared"
         if matches(architecture, self.run):
             return "run"
         return "compiled" if matches(architecture, self.compiled) else "declared"

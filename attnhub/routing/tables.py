@@ -37,7 +37,8 @@ def own_table_path(target: Target) -> Path:
 def package_versions() -> dict[str, str]:
     """The versions that a table's times depend on, read without importing anything."""
     found = {"torch": str(torch.__version__)}
-    for name in sorted({spec.distribution for spec in registry().specs.values() if spec.distribution}):
+    declared = {spec.distribution for spec in registry().specs.values() if spec.distribution}
+    for name in sorted({*declared, "triton-windows"}):  # Triton's name there
         # Given a path of its own, the search skips the stand-ins that `install()` adds.
         if installed := next(iter(metadata.distributions(name=name, path=list(sys.path))), None):
             found[name] = installed.version

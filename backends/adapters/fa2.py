@@ -1,26 +1,38 @@
 """`fa2` and `fa2-rocm`: flash-attn 2. Everything goes by keyword, since positions move between its releases."""
 
 import inspect
+import sys
+from functools import partial
 from typing import Any
 
-import flash_attn
-import flash_attn.flash_attn_interface as interface
 import torch
 from torch import Tensor
 
 from attnhub.call.torch_internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
+from .builds import find_build, from_kernels_cache
 from .flash_family import FlashAdapter, first_keys_to_read, new_gradients, operands, sides
-from .probes import try_both_passes
+from .probes import require_right_results, try_both_passes
+
+_cached = [] if torch.version.hip else [partial(from_kernels_cache, "flash-attn2")]  # it has no ROCm build
+_build = find_build(("flash_attn.flash_attn_interface",), *_cached)
+interface = _build.interface
 
 
 class FlashAttention2(FlashAdapter):
     def probe(self, device: torch.device) -> Found:
+        # The hub's build names no release, so every known defect counts for it.
+        version = _build.version("unknown" if _build.origin else sys.modules["flash_attn"].__version__)
         if "window_size" in inspect.signature(inner_function(interface._flash_attn_forward)).parameters:
-            raise RuntimeError(f"flash-attn {flash_attn.__version__} is older than 2.7")
+            raise RuntimeError(f"flash-attn {version} is older than 2.7")
         try_both_passes(self, device)
-        return Found(flash_attn.__version__)
+        if not _build.origin:
+            return Found(version)
+        require_right_results(self, device, backward=True)
+        return Found(
+            version, [{"has": ["dropout"], "because": "this build draws its seeds in a way that is unverified"}]
+        )
 
     def run_forward(self, problem: Problem, tensors: Tensors) -> Forward:
         run = interface._flash_attn_forward if problem.call == "dense" else interface._flash_attn_varlen_forward

@@ -1,5 +1,6 @@
 """`fa3`: FlashAttention-3. Its version is always 3.0.0, so the adapter reads signatures and tries each feature."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,15 +13,18 @@ from attnhub.call.torch_internals import inner_function
 from attnhub.plugin import CacheTensors, Forward, Found, Gradients, Problem, Tensors
 from attnhub.registry import targets
 
+from .builds import find_build, from_kernels_cache
 from .flash_family import FlashAdapter, new_gradients, operands, sides
-from .probes import try_cache_call, try_call
+from .probes import require_right_results, try_cache_call, try_call
+from .vllm_build import from_vllm
 
-try:
-    import flash_attn_interface as interface  # type: ignore[import-not-found]
-except ModuleNotFoundError as missing:
-    if missing.name != "flash_attn_interface":
-        raise
-    from flash_attn_3 import flash_attn_interface as interface  # type: ignore[import-not-found]
+_build = find_build(
+    ("flash_attn_interface", "flash_attn_3.flash_attn_interface"),
+    partial(from_kernels_cache, "flash-attn3"),
+    from_vllm,
+    partial(from_kernels_cache, "vllm-flash-attn3"),
+)
+interface = _build.interface
 
 _BUILT_DIMS = (256, 192, 128, 96, 64)
 
@@ -48,10 +52,8 @@ class _RawCall:
 
 class FlashAttention3(FlashAdapter):
     def __init__(self) -> None:
-        self._forward, self._backward = (
-            _RawCall(interface._flash_attn_forward),
-            _RawCall(interface._flash_attn_backward),
-        )
+        self._forward = _RawCall(interface._flash_attn_forward)
+        self._backward = _no_backward if _build.is_vllm_fork else _RawCall(interface._flash_attn_backward)
         self._splits = 0  # 0 lets it choose
 
     def probe(self, device: torch.device) -> Found:
@@ -69,7 +71,12 @@ class FlashAttention3(FlashAdapter):
         if not flags:
             because = "this build has no flash_attn_config module to show that it holds the kernels for unequal dims"
             limits.append({"because": because, "has": ["value_dim"], "unless_forced": True})
-        return Found("3.0.0", limits)
+        if _build.is_vllm_fork:
+            limits.append({"because": "vLLM's build cannot hide left padding in a cache", "has": ["cache_starts"]})
+        if _build.origin:
+            trains = all(limit.get("passes") != ["backward"] or "has" in limit for limit in limits)
+            require_right_results(self, device, backward=trains, dim=min(widest, 128))
+        return Found(_build.version("3.0.0"), limits)
 
     def _gaps(self, device: torch.device, widest: int, flags: dict[str, bool]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Builds leave out features to compile sooner, and only recent ones say which."""
@@ -119,6 +126,10 @@ class FlashAttention3(FlashAdapter):
         return Forward(out, lse)
 
 
+def _no_backward(problem: Problem, **keywords: Any) -> Any:
+    raise RuntimeError("vLLM's fork is kept up only for inference")
+
+
 def _works(trial: Callable[[], None]) -> bool:
     try:
         trial()
@@ -130,8 +141,10 @@ def _works(trial: Callable[[], None]) -> bool:
 
 
 def _build_flags() -> dict[str, bool]:
+    if _build.is_vllm_fork:
+        return {}
+    package = f"{interface.__package__}." if _build.origin else ""
     try:
-        from flash_attn_config import CONFIG  # type: ignore[import-not-found]
+        return importlib.import_module(f"{package}flash_attn_config").CONFIG["build_flags"]
     except ImportError:
         return {}
-    return CONFIG["build_flags"]

@@ -44,9 +44,15 @@ def try_cache_call(backend: Backend, device: torch.device, dtype: torch.dtype, d
     backend.cache(describe(CheckedCall("cache", tensors, _PLAIN)), tensors)
 
 
+def require_right_results(backend: Backend, device: torch.device, backward: bool, dim: int = 64) -> None:
+    """For a build that is not the one that the adapter was written against."""
+    if fault := fault_of(backend, device, torch.bfloat16, backward, causal=True, lse=True, dim=dim):
+        raise RuntimeError(fault)
+
+
 def fault_of(
     backend: Backend, device: torch.device, dtype: torch.dtype, backward: bool = False, queries: int = _KEYS,
-    causal: bool = False, masked: bool = False, dim: int = 64,
+    causal: bool = False, masked: bool = False, lse: bool = False, dim: int = 64,
 ) -> str | None:  # fmt: skip
     """How a small call with grouped heads differs from the fallback's on the CPU, if it does. Waits for the GPU."""
     if is_capturing(device):
@@ -58,17 +64,19 @@ def fault_of(
     )
     # Some rows see their first key only after whole tiles of hidden ones, and the last sees none.
     mask = torch.ones((1, 1, queries, _KEYS), dtype=torch.bool, device="cpu").triu(1) if masked else None
-    options = DEFAULT_OPTIONS | {"returns_lse": backward, "right": 0 if causal else None, "scale": 0.2}
+    options = DEFAULT_OPTIONS | {"returns_lse": backward or lse, "right": 0 if causal else None, "scale": 0.2}
 
     def results(backend: Backend, device: torch.device | str, dtype: torch.dtype) -> dict[str, Any]:
-        tensors = Tensors(*(x.to(device, dtype) for x in (q, k, v)), mask=None if mask is None else mask.to(device))
+        tensors = Tensors(*(x.to(device, dtype) for x in (q, k, v)))
+        tensors = tensors if mask is None else tensors._replace(mask=mask.to(device))
         problem = describe(CheckedCall("dense", tensors, options))
-        out, lse, _ = backend.forward(problem, tensors)
-        if not backward or lse is None:
-            return {"output": out}
-        saved = Forward(out.contiguous(), lse.contiguous())
-        dq, dk, dv, *_ = backend.backward(problem, tensors, saved, d_out.to(device, dtype), None)
-        return {"output": out, "LSE": lse, "gradient of q": dq, "gradient of k": dk, "gradient of v": dv}
+        out, own_lse, _ = backend.forward(problem, tensors)
+        found = {"output": out} | ({"LSE": own_lse} if problem.needs_lse and own_lse is not None else {})
+        if backward and own_lse is not None:
+            saved = Forward(out.contiguous(), own_lse.contiguous())
+            dq, dk, dv, _, _ = backend.backward(problem, tensors, saved, d_out.to(device, dtype), None)
+            found |= {"gradient of q": dq, "gradient of k": dk, "gradient of v": dv}
+        return found
 
     try:
         found = {name: x.cpu().float() for name, x in results(backend, device, dtype).items()}

@@ -106,10 +106,10 @@ def _public_call(problem: Problem, operands: Operands) -> Tensor:
     group = problem.heads // problem.kv_heads
     out = composite_sdpa(q, k, v, scores, 0.0, is_causal, scale=problem.scale, enable_gqa=group > 1)
     # A kernel can take scores that are all NaN for hidden ones, and give that row 0.
-    worst = torch.maximum(q.amax(-1, keepdim=True), k.amax((2, 3), keepdim=True).repeat_interleave(group, 1))
+    has_nan = q.amax(-1, keepdim=True).isnan() | k.amax((2, 3), keepdim=True).isnan().repeat_interleave(group, 1)
     if scores is not None and problem.bias_shape:
-        worst = torch.maximum(worst, scores.amax(-1, keepdim=True))
-    return out.masked_fill_(worst.isnan(), torch.nan)
+        has_nan |= scores.amax(-1, keepdim=True).isnan()
+    return out.masked_fill_(has_nan, torch.nan)
 
 
 def _flash(problem: Problem, operands: Operands) -> tuple[Tensor, Tensor | None]:

@@ -41,6 +41,8 @@ def site(tmp_path, monkeypatch):
     def find(_, name, path):
         return PathFinder.find_spec(name, [str(tmp_path)] if path is None else path)
 
+    monkeypatch.setenv("KERNELS_CACHE", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "vllm", None)
     attnhub.uninstall()
     saved = take_modules()
     monkeypatch.setattr(stand_ins, "find_elsewhere", find)

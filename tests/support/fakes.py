@@ -15,7 +15,15 @@ from attnhub.registry.specs import fallback, registry
 from attnhub.routing import choice, history, ranking, tables
 from attnhub.runtime import dropout, plan_cache
 
-_THIRD_PARTIES = ("flash_attn", "flash_attn_interface", "flash_attn_3", "flash_attn_config", "xformers")
+_THIRD_PARTIES = (
+    "flash_attn",
+    "flash_attn_interface",
+    "flash_attn_3",
+    "flash_attn_config",
+    "xformers",
+    "vllm",
+    "_attnhub_vllm_flash_attn",
+)
 _ADAPTERS = (
     "attnhub.backends.adapters.fa2",
     "attnhub.backends.adapters.fa3",
@@ -82,6 +90,7 @@ class Stage:
             (self._folder / path).parent.mkdir(parents=True, exist_ok=True)
             (self._folder / path).write_text(textwrap.dedent(source))
         self._patch.syspath_prepend(self._folder)
+        self._patch.setenv("KERNELS_CACHE", str(self._folder / "hub"))
         for name in _third_party_modules():
             self._patch.delitem(sys.modules, name)
         provided = {path.split("/")[0].removesuffix(".py") for path in files}
