@@ -41,7 +41,7 @@ def heads_last(layout: Any, q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Ten
         raise ValueError(f'layout must be "bshd" or "bhsd", but is {check_scalars.shown(layout)}')
     if not (type(q) is type(k) is type(v) is Tensor and q.ndim == k.ndim == v.ndim == 4):
         for name, x in ("q", q), ("k", k), ("v", v):
-            check.operand(name, x, check.LAYOUTS[layout], None)
+            check.operand(name, x, check.LAYOUTS[layout], None, may_be_sharded=True)
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
@@ -86,13 +86,14 @@ def check_call(
     conversions = Conversions([(at, row.convert) for at, row in present if row.convert], context)
     converted = TUPLE_OF[kind](*conversions.apply(tensors))
     _check_dtypes(converted)
-    refuse_tangents(all_tensors(converted))
+    if kind == "cache" or converted.score_mod is not None or converted.block_mask is not None:
+        refuse_tangents(all_tensors(converted))
     return CheckedCall(kind, converted, _options(kind, converted, scalars, bounds, choice)), conversions
 
 
 def refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
     if has_forward_tangent(tensors):
-        raise NotImplementedError("attnhub has no forward-mode derivative")
+        raise NotImplementedError("attnhub has no forward-mode derivative with a cache, a score_mod or a block mask")
 
 
 def _check_cache_arguments(tensors: CacheTensors, context: check.Context) -> None:

@@ -54,8 +54,10 @@ def floats(name: str, value: Any, device: torch.device | None, may_be_sharded: b
     return value
 
 
-def operand(name: str, value: Any, axes: tuple[str, ...], device: torch.device | None) -> Tensor:
-    if floats(name, value, device).ndim != len(axes):
+def operand(
+    name: str, value: Any, axes: tuple[str, ...], device: torch.device | None, may_be_sharded: bool = False
+) -> Tensor:
+    if floats(name, value, device, may_be_sharded).ndim != len(axes):
         raise ValueError(f"{name} must be {len(axes)}-D, ({', '.join(axes)}), but has shape {tuple(value.shape)}")
     return value
 

@@ -3,6 +3,7 @@
 The SDPA adapters also call private aten operators, which the conformance suite covers.
 """
 
+import contextlib
 import functools
 import operator
 import os
@@ -116,6 +117,57 @@ def has_forward_tangent(tensors: Iterable[Tensor | None]) -> bool:
     return is_transformed() or any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
+def may_hide_derivatives(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether one of these tensors may need a derivative although it requires no gradient."""
+    return (is_transformed() and torch.is_grad_enabled()) or has_forward_tangent(tensors)
+
+
+def may_carry_derivatives(arguments: Iterable[Any]) -> bool:
+    """Whether an op's Autograd kernel may have something to record."""
+    is_recording = _C.is_grad_enabled() and _C._any_requires_grad(*arguments)  # type: ignore[attr-defined]
+    return is_recording or forward_ad._current_level >= 0 or is_transformed()
+
+
+def below_autograd(op: Any, keys: _C.DispatchKeySet, arguments: Iterable[Any]) -> Callable[[], Any]:
+    """Returns the rest of a call that has reached an op's Autograd kernel.
+
+    An autograd.Function turns both kinds of gradient off for its forward, but the outer levels of torch.func need them.
+    """
+    modes = (_C.is_grad_enabled(), _C._is_fwd_grad_enabled()) if is_transformed() else None
+
+    def run() -> Any:
+        with _C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & _C._after_autograd_keyset, *arguments)  # type: ignore[attr-defined]
+
+    def run_in_modes() -> Any:
+        assert modes
+        with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+            return run()
+
+    return run_in_modes if modes else run
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply` in an op's Autograd kernel, which torch.func calls once for each of its levels."""
+    was_allowed = _C._functorch.get_single_level_autograd_function_allowed()
+    _C._functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return direct_apply(function)(*arguments)
+    finally:
+        _C._functorch.set_single_level_autograd_function_allowed(was_allowed)
+
+
+def outer_tangents_enabled() -> contextlib.AbstractContextManager[Any]:
+    """For the `jvp` of an autograd.Function, in which an outer `torch.func.jvp` would lose its tangents in silence."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def active_flop_formulas() -> list[dict[Any, Callable[..., int]]]:
+    """The formulas, by op, of each FlopCounterMode that is running."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return [mode.counter.flop_registry for mode in modes if type(mode).__module__ == "torch.utils.flop_counter"]
+
+
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -165,12 +217,7 @@ def destroy_library(library: torch.library.Library) -> None:
 
 
 def needs_aten_ops() -> bool:
-    """Whether a transform, forward-mode differentiation or a dispatch mode is at work, which may know only aten's ops.
-
-    The modes of selective checkpointing take any op.
-    """
-    if forward_ad._current_level >= 0 or _C._are_functorch_transforms_active():
-        return True
+    """Whether a dispatch mode is at work, which may know only aten's ops. Those of selective checkpointing take any."""
     if torch.compiler.is_dynamo_compiling() or not (depth := _C._len_torch_dispatch_stack()):
         return False
     return any(type(_C._get_dispatch_stack_at(at)).__module__ != "torch.utils.checkpoint" for at in range(depth))
@@ -179,6 +226,22 @@ def needs_aten_ops() -> bool:
 def has_own_dispatch(x: Tensor) -> bool:
     """True of fake tensors, DTensors and other wrappers, and false of subclasses that hold their values as usual."""
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def ragged_axis(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def cached_length_bounds(jagged: Any) -> tuple[int | None, int | None]:
+    """The shortest and the longest sequence of a jagged tensor, where it knows them."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
+
+
+def longest_length(jagged: Any) -> int:
+    """An upper bound. As in PyTorch's SDPA, a tensor that does not know it waits for the GPU once, unless compiled."""
+    if is_compiling() and jagged._maybe_max_seqlen is None:
+        return jagged.values().shape[ragged_axis(jagged) - 1]
+    return jagged._get_max_seqlen()
 
 
 def in_autograd_function() -> bool:

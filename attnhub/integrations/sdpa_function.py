@@ -13,6 +13,7 @@ from attnhub.call import check_scalars as scalars
 from attnhub.call import check_tensors as check
 from attnhub.call.torch_internals import TORCH_SDPA, autocast_dtype, has_only_math_sdpa
 from attnhub.integrations.errors import raising_runtime_errors
+from attnhub.integrations.sdpa_jagged import attend_jagged, is_jagged
 
 
 @raising_runtime_errors
@@ -30,7 +31,8 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, with its meanings, on attnhub's backends.
 
     Args:
-        query: (..., H, Sq, D). The axes before the last two are optional, and broadcast with the others'.
+        query: (..., H, Sq, D). The axes before the last two are optional, and broadcast with the others'. The
+            three may also be DTensors, or jagged nested tensors of (B, H, ragged Sq, D).
         key: (..., Hk, Sk, D).
         value: (..., Hv, Sk, Dv).
         attn_mask: Broadcasts to (..., H, Sq, Sk). Boolean, where True keeps, or added to the scores. The objects
@@ -47,6 +49,10 @@ def scaled_dot_product_attention(
         return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     q, k, v, batch = query, key, value, None
     if not _are_alike(q, k, v, enable_gqa):
+        if is_jagged(q):
+            return attend_jagged(
+                scaled_dot_product_attention, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa
+            )
         q, k, v, batch = _broadcast(q, k, v, enable_gqa)
     top_left, bottom_right = scalars.flag("is_causal", is_causal), False
     window = mask = bias = None
@@ -119,7 +125,7 @@ def _torch_would_fuse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, drop
 
 
 def _operand(name: str, x: Any) -> Tensor:
-    if check.floats(name, x, None).ndim < 2:
+    if check.floats(name, x, None, may_be_sharded=True).ndim < 2:
         raise ValueError(f"{name} must be (..., seq, dim), but has shape {tuple(x.shape)}")
     return x
 
@@ -182,7 +188,8 @@ def _check_causal_bias(bias: CausalBias, is_causal: bool, seq_q: int, seq_k: int
 
 
 def _folded_mask(mask: Any, scores: tuple[int, ...], q: Tensor) -> Tensor:
-    if check.tensor("attn_mask", mask, q.device).dtype != torch.bool and not mask.is_floating_point():
+    check.tensor("attn_mask", mask, q.device, may_be_sharded=True)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask must be boolean or floating, but is {mask.dtype}")
     if mask.ndim > len(scores) or not _broadcasts(mask.shape, scores[len(scores) - mask.ndim :]):
         raise ValueError(f"attn_mask must broadcast to {scores}, but has shape {tuple(mask.shape)}")

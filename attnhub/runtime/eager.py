@@ -4,21 +4,28 @@ The ops run the same plans. An eager call skips them, since the dispatcher would
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from attnhub.call import check_scalars
 from attnhub.call.arguments import TUPLE_OF
-from attnhub.call.check_calls import check_call, refuse_tangents
-from attnhub.call.inputs import CallKind, CheckedCall, Tensors
+from attnhub.call.inputs import CallKind, CheckedCall, Options, Tensors
 from attnhub.call.problem import Problem
 from attnhub.call.sizes import Bounds
-from attnhub.call.torch_internals import are_ordinary, direct_apply, is_batched_gradient, is_intercepted
+from attnhub.call.tangents import refuse_foreign_dropout
+from attnhub.call.torch_internals import (
+    are_ordinary,
+    direct_apply,
+    has_forward_tangent,
+    is_batched_gradient,
+    is_intercepted,
+)
 from attnhub.plugin import Forward
 from attnhub.routing.backend_scope import choice_in_force
-from attnhub.runtime import function_ops, ops
+from attnhub.runtime import autograd, function_ops, intercepted, ops, sharding
+from attnhub.runtime.derivative_ops import OpCall
 from attnhub.runtime.plan_cache import plan_for
 
 if TYPE_CHECKING:
@@ -34,8 +41,9 @@ def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bound
     choice = choice_in_force(backend)
     found = None if is_intercepted() else plan_for(kind, tensors, scalars, bounds, choice)
     if found is None:
-        call = check_call(kind, tensors, scalars, bounds, choice)[0]
-        return function_ops.attend(call) if function_ops.has_functions(call) else ops.attend(call)
+        if kind != "cache" and sharding.is_sharded(tensors[0]):
+            return sharding.attend(attend, kind, tensors, scalars, bounds, choice)
+        return intercepted.attend(kind, tensors, scalars, bounds, choice)
     plan, problem = found
     tensors = _new_tuple(TUPLE_OF[kind], tensors if plan.conversions is None else plan.conversions.apply(tensors))
     if not problem.grad:
@@ -68,14 +76,15 @@ class _EagerAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         plan, problem, rng_state = ctx.call
         incoming = d_out, d_lse
-        if is_intercepted() or not are_ordinary(incoming) or any(map(is_batched_gradient, incoming)):
-            refuse_tangents(incoming)
-            # A raw kernel cannot read a wrapped gradient. The op unwraps it, but may pick a backend with another mask.
-            if not problem.dropout_p:
-                options = plan.options | {"max_seqlen_q": problem.seq_q, "max_seqlen_k": problem.seq_k}
-                return None, *ops.gradients(ctx.saved_tensors, options, d_out, d_lse)
-            d_out, d_lse = (None if x is None else _unwrapped(x) for x in incoming)
         *inputs, out, lse = ctx.saved_tensors
+        # A raw kernel cannot read a wrapped gradient, and has no derivative. The op can and has.
+        is_wrapped = is_intercepted() or not are_ordinary(incoming) or any(map(is_batched_gradient, incoming))
+        if is_wrapped or torch.is_grad_enabled():
+            if options := _op_options(plan, problem):
+                return None, *autograd.gradients(OpCall(inputs, options, (out, lse)), d_out, d_lse)
+            if has_forward_tangent(incoming):
+                refuse_foreign_dropout(plan.route.forward)
+            d_out, d_lse = (_unwrapped(x) if x is not None and is_wrapped else x for x in incoming)
         d_out = torch.zeros_like(out) if d_out is None else d_out
         arguments = problem, Tensors(*inputs), Forward(out, lse, rng_state), d_out, d_lse
         if not torch.is_grad_enabled():
@@ -86,15 +95,29 @@ class _EagerAttention(torch.autograd.Function):
 _apply = direct_apply(_EagerAttention)
 
 
-class _DifferentiableOnce(torch.autograd.Function):
-    """The backward pass under `create_graph=True`. Gradients that looked constant would give a silent zero."""
+def _op_options(plan: "Plan", problem: Problem) -> Options | None:
+    """Those with which the ops repeat this call. None if its dropout mask does not follow from its seed alone."""
+    from attnhub.registry.specs import registry  # here, since both need pydantic, which would slow `import attnhub`
+    from attnhub.routing.choice import exactly
 
-    backward = staticmethod(ops.refuse_second_derivative)
+    options = plan.options | {"max_seqlen_q": problem.seq_q, "max_seqlen_k": problem.seq_k}
+    if not problem.dropout_p:
+        return options
+    backend = plan.route.forward
+    return options | {"choice": exactly(backend)} if registry().specs[backend].dropout == "seeded" else None
+
+
+class _DifferentiableOnce(torch.autograd.Function):
+    """The backward pass of such dropout under `create_graph=True`. Gradients that looked constant would give 0."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple["Plan", Any], *_differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan, arguments = call
-        return tuple(plan.backward(*arguments))
+        ctx.plan, arguments = call
+        return tuple(ctx.plan.backward(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        refuse_foreign_dropout(ctx.plan.route.forward)
 
 
 def _unwrapped(x: Tensor) -> Tensor:

@@ -1,22 +1,27 @@
-"""The torch ops, and autograd for them.
+"""The torch ops of the forward pass, the backward pass and cache calls. autograd.py has their derivatives.
 
 The ops are opaque: they find their plan at run time, when shapes are concrete, so one compiled graph serves every
 length. Their arguments are the tensors, for the backward op the results too, and the options.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, get_type_hints
+from typing import TYPE_CHECKING, Any, NoReturn, get_type_hints
 
 import torch
 from torch import Tensor
 
 from attnhub.call.arguments import DEFAULT_OPTIONS, FIRST_SCHEMA, LATER_SCHEMA, TENSORS
+from attnhub.call.check_calls import refuse_tangents
 from attnhub.call.check_tensors import LEARNED_SLOPES, statistics_dtype
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.inputs import CacheTensors, CallKind, CheckedCall, Options, Tensors
-from attnhub.call.torch_internals import activation_memory_budget, is_transformed
+from attnhub.call.problem import Problem
+from attnhub.call.torch_internals import activation_memory_budget
 from attnhub.plugin import Forward, Gradients
 from attnhub.runtime.plan_cache import plan_for_checked
+
+if TYPE_CHECKING:
+    from attnhub.runtime.plan import Plan
 
 # The fields that are tensors. Calls that use the others go to function_ops.py.
 TENSOR_TYPES = {
@@ -32,18 +37,6 @@ _RESULTS_AT = TENSOR_COUNT + len(FIRST_SCHEMA)  # in the backward op, the later 
 RESULTS = ["Tensor out", "Tensor lse", "Tensor d_out", "Tensor? d_lse"]
 
 
-def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
-    kind, tensors, options = call
-    if kind != "cache":
-        op = _TransformedAttention.apply if is_transformed() else torch.ops.attnhub.forward
-    elif tensors.k_new is not None:
-        op = torch.ops.attnhub.update_cache
-    else:
-        may_hide_gradient = is_transformed() and not torch.compiler.is_compiling()  # Dynamo cannot trace the Function
-        op = _TransformedRead.apply if may_hide_gradient else torch.ops.attnhub.read_cache
-    return op(*plain_tensors(call), *options.values())
-
-
 def plain_tensors(call: CheckedCall) -> tuple[Any, ...]:
     """An op's first arguments."""
     tensors = seeded(call.tensors) if call.options["dropout_p"] > 0 else call.tensors
@@ -56,17 +49,11 @@ def seeded(tensors: Tensors) -> Tensors:
     return Tensors(*tensors[: TENSOR_COUNT - 1], seed, tensors.block_mask, tensors.score_mod)
 
 
-def gradients(
-    saved: tuple[Any, ...], options: Options, d_out: Tensor | None, d_lse: Tensor | None
-) -> list[Tensor | None]:
-    op = _TransformedBackward.apply if is_transformed() else torch.ops.attnhub.backward
-    found = op(*backward_arguments(saved, options, d_out, d_lse))
-    return [x if wanted else None for x, wanted in zip(found, needed_gradients(options), strict=True)]
-
-
 def backward_arguments(
     saved: Sequence[Any], options: Options, d_out: Tensor | None, d_lse: Tensor | None
 ) -> tuple[Any, ...]:
+    """For a backward op that has no derivative of its own."""
+    refuse_tangents((d_out, d_lse))
     *inputs, out, lse = saved
     arguments = [*inputs, *options.values()]
     results = out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse if options["lse_grad"] else None
@@ -80,15 +67,19 @@ def declare_lse(ctx: Any, lse: Tensor | None, has_gradient: bool) -> None:
 
 
 def refuse_second_derivative(ctx: Any, *_: Tensor) -> NoReturn:
-    raise NotImplementedError("attnhub has no second derivative")
+    raise NotImplementedError("attnhub has no second derivative of a call with a score_mod or a block mask")
+
+
+def options_of(arguments: Sequence[Any]) -> Options:
+    """The dispatcher leaves out the last options where they have their defaults."""
+    return DEFAULT_OPTIONS | dict(zip(DEFAULT_OPTIONS, arguments, strict=False))
 
 
 def call_of(arguments: tuple[Any, ...], tuple_type: Any = Tensors) -> CheckedCall:
-    """The dispatcher leaves out the last options where they have their defaults."""
     count = len(TENSOR_TYPES[tuple_type])
     tensors = tuple_type(*arguments[:count])
     kind: CallKind = "cache" if tuple_type is CacheTensors else "dense" if tensors.cu_seqlens_q is None else "packed"
-    return CheckedCall(kind, tensors, DEFAULT_OPTIONS | dict(zip(DEFAULT_OPTIONS, arguments[count:], strict=False)))
+    return CheckedCall(kind, tensors, options_of(arguments[count:]))
 
 
 def backward_call_of(arguments: tuple[Any, ...]) -> tuple[CheckedCall, tuple[Any, ...]]:
@@ -96,13 +87,14 @@ def backward_call_of(arguments: tuple[Any, ...]) -> tuple[CheckedCall, tuple[Any
     return call_of(arguments[:_RESULTS_AT] + arguments[end:]), arguments[_RESULTS_AT:end]
 
 
-def _traced(call: CheckedCall) -> CheckedCall:
-    return call._replace(options=call.options | {"traced": call.kind != "cache"})
+def plan_of(call: CheckedCall) -> tuple["Plan", Problem]:
+    options = {"traced": call.kind != "cache", "lse_grad": call.options["grad"] and call.options["lse_grad"]}
+    return plan_for_checked(call._replace(options=call.options | options))
 
 
 def run_forward(call: CheckedCall) -> tuple[Tensor, Tensor]:
     """An op must return a tensor, so an LSE that nobody needs is an empty one."""
-    plan, problem = plan_for_checked(_traced(call))
+    plan, problem = plan_of(call)
     out, lse, _, _ = plan.forward(problem, call.tensors)
     return out, out.new_empty(0, dtype=statistics_dtype(out.dtype)) if lse is None else lse
 
@@ -120,7 +112,7 @@ def forward_shapes(call: CheckedCall) -> tuple[Tensor, Tensor]:
 
 def run_backward(call: CheckedCall, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None) -> list[Tensor]:
     """Those for the tensors of a score function come last, if it has any. One that is not needed is empty."""
-    plan, problem = plan_for_checked(_traced(call))  # the forward op's, since it has the same arguments
+    plan, problem = plan_of(call)  # the forward op's, since it has the same arguments
     saved = Forward(out.contiguous(), lse.contiguous())
     found = plan.current(problem).backward(problem, call.tensors, saved, d_out, d_lse)
     needed = [x if wanted else None for x, wanted in zip(found, needed_gradients(call.options), strict=False)]
@@ -141,33 +133,10 @@ def needed_gradients(options: Options) -> list[bool]:
     return [options[_GRADIENT_OPTIONS[name]] for name in _GRADIENTS]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, tensors, ctx.options = call_of(inputs)
-    ctx.save_for_backward(*tensors[:TENSOR_COUNT], *output)
-    declare_lse(ctx, output[1], ctx.options["lse_grad"])
-
-
 def refuse_unplanned(name: str) -> NoReturn:
     raise RuntimeError(
         f"this attnhub call was traced without a gradient for {name}: trace it again with a {name} that requires one"
     )
-
-
-def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    if name := unplanned_gradient(ctx.options, ctx.needs_input_grad):
-        refuse_unplanned(name)
-    return *gradients(ctx.saved_tensors, ctx.options, d_out, d_lse), *[None] * (
-        len(ctx.needs_input_grad) - DIFFERENTIABLE
-    )
-
-
-def _differentiate_transformed(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    if name := unplanned_gradient(ctx.options, ctx.needs_input_grad):
-        raise NotImplementedError(
-            f"attnhub cannot give {name} a gradient from outside vmap or another torch.func transform: put "
-            "torch.func.grad inside vmap, or fold the mapped axis into the batch and call attnhub once"
-        )
-    return _differentiate(ctx, d_out, d_lse)
 
 
 def unplanned_gradient(options: Options, needs_input_grad: Sequence[Any]) -> str | None:
@@ -177,43 +146,6 @@ def unplanned_gradient(options: Options, needs_input_grad: Sequence[Any]) -> str
         raise ValueError(LEARNED_SLOPES)
     planned = zip(_GRADIENTS, needed_gradients(options), strict=True)
     return next((name for name, is_planned in planned if needed[name] and not is_planned), None)
-
-
-class _TransformedAttention(torch.autograd.Function):
-    """The forward op under torch.func, which cannot use the autograd formula that an op registers."""
-
-    generate_vmap_rule = True
-    setup_context = staticmethod(_setup_context)
-    backward = staticmethod(_differentiate_transformed)
-
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        return torch.ops.attnhub.forward(*arguments)
-
-
-class _TransformedBackward(torch.autograd.Function):
-    generate_vmap_rule = True
-    backward = staticmethod(refuse_second_derivative)
-
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return torch.ops.attnhub.backward(*arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        """Nothing is saved, since its own backward pass only raises."""
-
-
-class _TransformedRead(_TransformedBackward):
-    """vmap hides that an input of a cache call requires a gradient, which the op would drop with only a warning."""
-
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return torch.ops.attnhub.read_cache(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise NotImplementedError("kvcache_attention is for inference, and has no gradient")
 
 
 library = torch.library.Library("attnhub", "DEF")
@@ -246,5 +178,3 @@ _define_forward("update_cache", CacheTensors, **WRITTEN_CACHES)
 define(
     "backward", schema_of(Tensors, RESULTS), f"({', '.join(['Tensor'] * DIFFERENTIABLE)})", _backward, backward_shapes
 )
-torch.library.register_autograd("attnhub::forward", _differentiate, setup_context=_setup_context, lib=library)
-torch.library.register_autograd("attnhub::backward", refuse_second_derivative, lib=library)

@@ -260,34 +260,8 @@ def test_a_cache_call_works_in_inference_mode():
     assert torch.equal(arguments["v_cache"][1, 7:], arguments["v_new"][1])
 
 
-@pytest.mark.parametrize("through_the_op", [False, True])
-def test_a_second_derivative_raises(through_the_op):
-    q, k, v = qkv(grad=True)
-    out = attnhub.attention(q, Wrapped(k.detach()) if through_the_op else k, v)
-    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
-    torch.testing.assert_close(dq, torch.autograd.grad(reference(q, k, v)[0].sum(), q)[0])
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        (dq.square().sum() + q.sum()).backward()
-
-
-def test_a_second_derivative_raises_under_torch_func():
-    q, k, v = qkv()
-    first = torch.func.grad(lambda x: attnhub.attention(q * x, k, v).sum())
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        torch.func.grad(first)(torch.tensor(1.0))
-
-
-@pytest.mark.parametrize(
-    ("function", "make", "name"),
-    [
-        (attnhub.attention, dense, "q"),
-        (attnhub.attention, lambda: dense(bias=zeros(1, 1, 6, 10)), "bias"),
-        (attnhub.varlen_attention, packed, "v"),
-        (attnhub.kvcache_attention, cached, "k_new"),
-    ],
-)
-def test_a_forward_mode_derivative_raises(function, make, name):
-    arguments = make()
+def test_a_forward_mode_derivative_of_a_cache_call_raises():
+    function, arguments, name = attnhub.kvcache_attention, cached(), "k_new"
     x = arguments[name]
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         function(**arguments | {name: forward_ad.make_dual(x, x)})
@@ -298,14 +272,6 @@ def test_a_forward_mode_derivative_raises(function, make, name):
 
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(hidden_by_an_inner_jvp, (x,), (x,))
-
-
-def test_a_tangent_on_the_incoming_gradient_raises_and_blames_no_backend(spy):
-    q, k, v = qkv(grad=True)
-    out = attnhub.attention(q, k, v)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
-    assert "backward" not in spy.calls
 
 
 @pytest.mark.parametrize(("kind", "dropout_p"), [("wrapped", 0.0), ("wrapped", 0.5), ("batched", 0.0)])

@@ -87,6 +87,63 @@ def test_a_forward_tangent_is_noticed():
         assert _internals.has_forward_tangent([X, forward_ad.make_dual(X, X)])
 
 
+def test_what_may_need_a_derivative_is_noticed():
+    assert not (_internals.may_hide_derivatives([X]) or _internals.may_carry_derivatives([X, None, 1.0]))
+    assert _internals.may_carry_derivatives([X, torch.nn.Parameter(X)])
+    for ask in _internals.may_hide_derivatives, _internals.may_carry_derivatives:
+        assert during(lambda function: torch.vmap(function)(X), lambda x, ask=ask: ask([x]))
+        with forward_ad.dual_level():
+            assert ask([forward_ad.make_dual(X, X)])
+
+
+@pytest.mark.parametrize("outer", [torch.func.grad, torch.func.jacfwd])
+@pytest.mark.parametrize("inner", [torch.func.grad, torch.func.jacfwd])
+def test_an_autograd_kernel_serves_each_level_of_nested_transforms(outer, inner):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, run, x):
+            ctx.save_for_backward(x)
+            ctx.save_for_forward(x)
+            return run()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, gradient * op(*ctx.saved_tensors)
+
+        @staticmethod
+        def jvp(ctx, _, tangent):
+            with _internals.outer_tangents_enabled():
+                return tangent * op(forward_ad.unpack_dual(*ctx.saved_tensors).primal)
+
+    def kernel(keys, x):
+        return _internals.apply_at_this_level(Exp, _internals.below_autograd(op, keys, [x]), x)
+
+    library = torch.library.Library("attnhub_test", "FRAGMENT")
+    try:
+        library.define("exp(Tensor x) -> Tensor")
+        library.impl("exp", torch.exp, "CompositeExplicitAutograd")
+        library.impl("exp", kernel, "Autograd", with_keyset=True)
+        op = torch.ops.attnhub_test.exp.default
+        torch.testing.assert_close(outer(inner(op))(X[0]), X[0].exp())
+    finally:
+        _internals.destroy_library(library)
+
+
+def test_the_formulas_of_a_running_flop_counter_are_found():
+    assert _internals.active_flop_formulas() == []
+    with FlopCounterMode(display=False) as counter:
+        (formulas,) = _internals.active_flop_formulas()
+        formulas[torch.ops.aten.sin] = lambda x, out_val: 7
+        X.sin()
+    assert counter.get_total_flops() == 7
+
+
+def test_a_jagged_tensor_tells_its_ragged_axis_and_its_lengths():
+    x = torch.nested.nested_tensor_from_jagged(torch.ones(5, 2, 4), torch.tensor([0, 2, 5])).transpose(1, 2)
+    assert (_internals.ragged_axis(x), _internals.cached_length_bounds(x)) == (2, (None, None))
+    assert (_internals.longest_length(x), _internals.cached_length_bounds(x)) == (3, (None, 3))
+
+
 def test_a_backward_pass_is_noticed():
     assert not _internals.in_backward_pass()
     assert in_a_backward_pass(lambda _: _internals.in_backward_pass())
@@ -221,12 +278,10 @@ def test_the_composite_kernel_is_reached_past_an_override_until_its_library_is_d
     assert torch.equal(_internals.TORCH_SDPA(q, q, q, scale=0.5), expected)
 
 
-def test_all_but_selective_checkpointing_needs_aten_ops():
+def test_all_modes_but_selective_checkpointing_need_aten_ops():
     assert not _internals.needs_aten_ops()
-    assert during(lambda function: torch.vmap(function)(X), lambda _: _internals.needs_aten_ops())
-    for context in forward_ad.dual_level(), FlopCounterMode(display=False):
-        with context:
-            assert _internals.needs_aten_ops()
+    with FlopCounterMode(display=False):
+        assert _internals.needs_aten_ops()
     with create_selective_checkpoint_contexts([])[0]:
         assert _internals.is_intercepted() and not _internals.needs_aten_ops()
 

@@ -248,11 +248,9 @@ def run_with_dtensors():
 
     sharded = spread(x, Shard(2))
     calls = [
-        ("q", lambda: attnhub.attention(sharded, sharded, sharded)),
         ("v", lambda: attnhub.attention(x, x, sharded)),
         ("sinks", lambda: attnhub.attention(x, x, x, sinks=torch.nn.Parameter(spread(torch.ones(4))))),
         ("mask", lambda: attnhub.attention(x, x, x, mask=spread(torch.ones(1, 1, 8, 8, dtype=torch.bool)))),
-        ("q", lambda: attnhub.varlen_attention(*[spread(x[0])] * 3, offsets, offsets, 8, 8)),
         ("cu_seqlens_k", lambda: attnhub.varlen_attention(*x[:3], offsets, spread(offsets), 8, 8)),
         ("k_cache", lambda: attnhub.kvcache_attention(x, sharded, sharded, cache_lengths=8)),
         ("q", lambda: ring_attention(sharded, sharded, sharded, order="zigzag")),
@@ -267,7 +265,7 @@ def run_with_dtensors():
     assert_close(merged.full_tensor(), out)
 
 
-def test_a_dtensor_gets_one_error_that_names_it_except_in_merge(ranks):
+def test_a_dtensor_that_is_not_taken_gets_one_error_that_names_it(ranks):
     ranks.run(run_with_dtensors)
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
@@ -150,11 +149,6 @@ def pinned(q):
         return torch.autograd.grad(first.square().sum(), q)
 
 
-def with_tangent(q):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(attend(forward_ad.make_dual(q[0], q[1]))).tangent
-
-
 def counted(q):
     with FlopCounterMode(display=False) as counter:
         attend(q[0])
@@ -173,9 +167,6 @@ def jagged(q):
 
 LEFT_TO_TORCH = {
     "pinned": pinned,
-    "dual tensors": with_tangent,
-    "jvp": lambda q: torch.func.jvp(attend, (q[0],), (q[1],)),
-    "hessian": lambda q: torch.func.hessian(lambda x: attend(x).square().sum())(q[0, :1, :2]),
     "vmap then backward": partial(gradient, torch.vmap(attend)),
     "flop counter": counted,
     "fake": faked,
@@ -256,12 +247,6 @@ def test_compiled_code_follows_the_choice_of_backends(q):
         with attnhub.use_backend("sdpa-chunked"):
             compiled(q)
     assert [decision.forward == "sdpa-chunked" for decision in decisions] == [False, True]
-
-
-def test_a_compiled_transform_stays_with_torch():
-    q = torch.randn(2, 2, 6, 8)
-    function = torch.func.grad(lambda x: attend(x).square().sum())
-    assert calls_served(partial(torch.compile(function, fullgraph=True, backend="aot_eager"), q)) == 0
 
 
 class Attending(nn.Module):

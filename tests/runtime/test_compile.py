@@ -403,11 +403,14 @@ def test_an_exported_program_takes_any_length(strict, tmp_path):
         assert_same(loaded, layer, *qkv(seq=seq_q, keys=seq_k, grad=True))
 
 
-@pytest.mark.parametrize(("trains", "name"), [(False, "q"), (True, "sinks")])
-def test_a_gradient_that_was_not_exported_is_never_dropped_in_silence(trains, name):
-    program = torch.export.export(Layer().requires_grad_(False), tuple(qkv(grad=trains))).module()
-    with pytest.raises(RuntimeError, match=f"traced without a gradient for {name}"):
-        program.requires_grad_()(*qkv(grad=True)).sum().backward()
+def test_a_gradient_that_was_not_exported_is_never_dropped_in_silence():
+    layer = Layer().requires_grad_(False)
+    inferring, training = (torch.export.export(layer, tuple(qkv(grad=trains))).module() for trains in (False, True))
+    with pytest.raises(RuntimeError, match="traced without a gradient for q"):
+        inferring(*qkv(grad=True)).sum().backward()
+    operands = qkv(grad=True)
+    found = (torch.autograd.grad(x.requires_grad_()(*operands).sum(), [*x.parameters()]) for x in (training, layer))
+    torch.testing.assert_close(*found)
 
 
 def test_an_exported_step_writes_the_cache():
@@ -456,11 +459,7 @@ def test_torch_func_gives_per_sample_gradients():
         torch.testing.assert_close([x[at] for x in got], torch.autograd.grad(plain(*leaves), leaves))
 
 
-OUTSIDE_VMAP = "cannot give {} a gradient from outside vmap"
 VMAPPED = {
-    "dense": (lambda x: attnhub.attention(x, x, x), OUTSIDE_VMAP.format("q")),
-    "packed": (lambda x: attnhub.varlen_attention(*[x[0]] * 3, *[ints(0, 4)] * 2, 4, 4), OUTSIDE_VMAP.format("q")),
-    "bias": (lambda x: attnhub.attention(*qkv(1, 4, grad=True), bias=x), OUTSIDE_VMAP.format("bias")),
     "slopes": (lambda x: attnhub.attention(*qkv(1, 4), alibi_slopes=x[0, 0, 0]), "pass learned slopes as bias"),
     "cache": (lambda x: attnhub.kvcache_attention(x, *qkv(1, 4, dim=4)[1:], cache_lengths=4), "is for inference"),
 }

@@ -1,0 +1,289 @@
+"""Forward-mode and second derivatives equal the oracle's, or raise."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.func import grad, hessian, jacfwd, jacrev, jvp
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import attnhub
+from attnhub.backends.chunked import blocks
+from attnhub.conformance.case import Case
+from attnhub.conformance.oracle import reference
+from tests.support.derivatives import Differentiated, assert_as_accurate, doubled
+from tests.support.helpers import BACKENDS, ON_CPU, is_interpreted, only, qkv
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+
+SMALL = Case(queries=(5, 5), keys=(7, 7), heads=4, kv_heads=2, dim=3, dim_v=2, dtype=torch.float64)
+PACKED = replace(SMALL, call="packed", queries=(3, 0, 5), keys=(7, 2, 4), lead=1, tail=2)
+FEATURES = {"causal": True, "window": (2, 0), "softcap": 1.5, "alibi": "bh", "sinks": True}
+CASES = {
+    "plain": SMALL,
+    "features": replace(SMALL, **FEATURES, bias="hqk"),
+    "masks": replace(SMALL, mask="bqk", key_range=True, bias="bk", scale=-0.7),
+    "empty rows": replace(SMALL, keys=(3, 3), causal=True, strides="bhsd"),
+    "packed": PACKED,
+    "packed features": replace(PACKED, **FEATURES),
+}
+
+
+def leaves(tensors):
+    return [x.detach().requires_grad_() for x in tensors]
+
+
+def loss_of(function):
+    return lambda *primals: sum(x.sin().sum() for x in function(*primals))
+
+
+def second_derivatives(function, primals, first, second):
+    """A tangent, and each of the four ways to differentiate twice."""
+
+    def tangent(*primals):
+        return jvp(function, primals, first)[1]
+
+    gradient, xs = grad(loss_of(function), tuple(range(len(primals)))), leaves(primals)
+    gradients = torch.autograd.grad(loss_of(function)(*xs), xs, create_graph=True)
+    return (
+        *tangent(*primals), *jvp(tangent, primals, second)[1], *jvp(gradient, primals, first)[1],
+        *torch.autograd.grad(loss_of(tangent)(*xs), xs), *torch.autograd.grad(gradients, xs, first),
+    )  # fmt: skip
+
+
+def assert_like_the_oracle(case):
+    """Only attnhub gets NaN in the padding, which the second derivatives of the oracle's own operators would spread."""
+    call = Differentiated(case)
+    arguments = call.primals, call.directions(), call.directions()
+    finite = [tuple(x.nan_to_num(0, 0, -torch.inf) for x in each) for each in arguments]
+    assert_close(second_derivatives(call.ours, *arguments), second_derivatives(call.oracle, *finite))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_derivatives_equal_the_oracles_with_nan_in_the_padding(name):
+    assert_like_the_oracle(CASES[name])
+
+
+@pytest.mark.parametrize("call", ["dense", "packed"])
+def test_derivatives_add_up_over_blocks(call, monkeypatch):
+    monkeypatch.setattr(blocks, "_CPU_BLOCK", 1)
+    monkeypatch.setattr(blocks, "_GPU_BLOCK", 1)
+    lengths = {"queries": (70, 70), "keys": (140, 140), "bias": "qk"} if call == "dense" else {"queries": (70, 9)}
+    assert_like_the_oracle(replace(SMALL, **{"keys": None} | lengths, call=call, softcap=2.0, sinks=True, causal=True))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [CASES["features"], CASES["packed features"], replace(SMALL, dropout_p=0.3, softcap=2.0, sinks=True, bias="k")],
+    ids=["dense", "packed", "dropout"],
+)
+def test_gradcheck_and_gradgradcheck_pass(case):
+    call = Differentiated(replace(case, finite_padding=True), backend="sdpa-chunked" if case.dropout_p else None)
+    primals = leaves(x.clamp(min=-30) for x in call.primals)
+    # torch's older vmap refuses every random operator, and a GPU adds packed rows with atomics.
+    batched = {"check_batched_grad": not case.dropout_p, "fast_mode": True, "nondet_tol": 0 if ON_CPU else 1e-12}
+    assert torch.autograd.gradcheck(
+        call.ours, primals, check_forward_ad=True, check_batched_forward_grad=not case.dropout_p, **batched
+    )
+    assert torch.autograd.gradgradcheck(call.ours, primals, check_fwd_over_rev=True, **batched)
+
+
+@pytest.mark.parametrize("at", range(5), ids=["q", "k", "v", "bias", "sinks"])
+def test_each_tensor_may_be_the_only_one_that_changes(at):
+    call = Differentiated(replace(CASES["features"], finite_padding=True))
+    arguments = [(each[at],) for each in (call.primals, call.directions(), call.directions())]
+
+    def alone(function):
+        return lambda x: function(*call.primals[:at], x, *call.primals[at + 1 :])
+
+    assert_close(*(second_derivatives(alone(function), *arguments) for function in (call.ours, call.oracle)))
+
+
+def squared(attend):
+    return lambda x: attend(x, x.cos(), x * x, causal=True).square().sum()
+
+
+def oracle(*operands, **keywords):
+    return reference(*operands, **keywords)[0]
+
+
+def dense_attention(q, k, v, causal):
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    scores = scores + torch.full(scores.shape[-2:], -1e30, dtype=q.dtype).triu(1)
+    weights = scores.exp()  # the tangent of torch's softmax has no gradient outside torch.func
+    return torch.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdim=True), v)
+
+
+def penalty_under_checkpoint(function):
+    def run(x):
+        (x,) = leaves([x])
+        (first,) = torch.autograd.grad(checkpoint(function, x, use_reentrant=False), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    return run
+
+
+def through_a_dual(function):
+    def run(x):
+        x, t = leaves([x, x.sin()])
+        with forward_ad.dual_level():
+            return torch.autograd.grad(forward_ad.unpack_dual(function(forward_ad.make_dual(x, t))).tangent, (x, t))
+
+    return run
+
+
+TOOLS = {
+    "jacfwd": jacfwd,
+    "hessian": hessian,
+    "jacrev(jacrev)": lambda f: jacrev(jacrev(f)),
+    "jacrev(jacfwd)": lambda f: jacrev(jacfwd(f)),
+    "jacfwd(jacfwd)": lambda f: jacfwd(jacfwd(f)),
+    "linearize": lambda f: lambda x: torch.func.linearize(f, x)[1](x.cos()),
+    "functional.hessian": lambda f: partial(torch.autograd.functional.hessian, f, vectorize=True),
+    "functional.hvp": lambda f: lambda x: torch.autograd.functional.hvp(f, x, x.cos()),
+    "functional.jvp": lambda f: lambda x: torch.autograd.functional.jvp(f, x, x.cos()),
+    "checkpoint": penalty_under_checkpoint,
+    "dual tensors": through_a_dual,
+    "compiled jvp": lambda f: torch.compile(lambda x: jvp(f, (x,), (x.cos(),)), fullgraph=True, backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr Node")
+def test_torchs_tools_agree_with_plain_attention(tool):
+    x = torch.randn(1, 3, 2, 2, dtype=torch.float64)
+    assert_close(*(TOOLS[tool](squared(attend))(x) for attend in (attnhub.attention, dense_attention)))
+
+
+@pytest.mark.parametrize("backend", [only(name) for name in BACKENDS if not is_interpreted(name)])
+def test_any_backend_may_run_the_forward_pass(backend):
+    call = Differentiated(Case(queries=(96, 96), causal=True), backend)
+    call.keywords["return_lse"] = "detached"
+    arguments = call.primals, call.directions(), call.directions()
+
+    def derivatives(function, *arguments):
+        return second_derivatives(lambda *primals: function(*primals)[:1], *arguments)
+
+    with attnhub.record() as decisions:
+        found = derivatives(call.ours, *arguments)
+    assert {decision.forward for decision in decisions} == {backend.split(",")[0]}
+    assert_as_accurate(
+        found, derivatives(call.oracle, *arguments), derivatives(call.oracle, *map(doubled, arguments)), 3
+    )
+
+
+def test_rows_with_a_huge_lse_keep_their_derivatives():
+    q, k, v = qkv(1, 6, 2, 4, dtype=torch.float64)
+    bias = torch.zeros(1, 1, 6, 6, dtype=torch.float64)
+    bias[..., 2, :] = torch.finfo(torch.float64).min
+    functions = (lambda *x, f=f: (f(*x, bias=bias),) for f in (attnhub.attention, oracle))
+    assert_close(*(second_derivatives(function, (q, k, v), (k, v, q), (v, q, k)) for function in functions))
+
+
+@pytest.mark.parametrize("sizes", [{"queries": ()}, {"queries": (0,), "keys": (3,)}, {"queries": (3,), "keys": (0,)}])
+@pytest.mark.parametrize("call", ["dense", "packed"])
+def test_an_empty_call_has_derivatives(call, sizes):
+    call = Differentiated(replace(SMALL, **{"keys": None} | sizes, call=call, sinks=True))
+    directions = call.directions()
+    t_out, t_lse, *others = second_derivatives(call.ours, call.primals, directions, directions)
+    assert not t_out.any() and all(x.isfinite().all() for x in others)
+    assert_close(t_lse, directions[-1][:, None].expand_as(t_lse))
+
+
+def test_a_detached_lse_has_no_tangent():
+    q, k, v = qkv()
+    with forward_ad.dual_level():
+        results = attnhub.attention(forward_ad.make_dual(q, k), k, v, return_lse="detached")
+        assert [forward_ad.unpack_dual(x).tangent is None for x in results] == [False, True]
+
+
+def test_an_eager_call_takes_a_tangent_on_its_incoming_gradient():
+    q, k, v = qkv(grad=True)
+    out = attnhub.attention(q, k, v)
+    (expected,) = torch.autograd.grad(out, q, v, retain_graph=True)
+    with forward_ad.dual_level():
+        (dq,) = torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
+        assert_close(forward_ad.unpack_dual(dq).tangent, expected)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        result = op(*arguments, **keywords or {})
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_no_pass_makes_a_tensor_that_grows_with_the_square_of_the_length(monkeypatch):
+    from attnhub.api.explain import checked_call
+    from attnhub.backends.chunked import derivatives
+    from attnhub.call.tangents import Tangents
+
+    monkeypatch.setattr(blocks, "_CPU_BLOCK", 2**14)
+    q, k, v = qkv(1, 384, 1, 4)
+    (problem, tensors, _), direction = checked_call(q, k, v, {"softcap": 5.0}), Tangents(q, k, v)
+    with LargestTensor() as largest:
+        derivatives.second_tangent(problem, tensors, direction, direction)
+        derivatives.backward_tangent(problem, tensors, direction, q, None)
+    assert largest.elements == 2**14
+
+
+@pytest.mark.parametrize("outer", [grad, jacfwd])
+@pytest.mark.parametrize("inner", [grad, jacfwd])
+def test_a_third_derivative_raises(outer, inner):
+    q, k, v = qkv(1, 3, 1, 2)
+    with pytest.raises(NotImplementedError, match="no third derivative"):
+        outer(inner(inner(lambda x: attnhub.attention(q * x, k, v).sum())))(torch.tensor(1.0))
+
+
+@pytest.mark.parametrize("kind", ["exact", "seeded"])
+def test_derivatives_of_dropout_that_another_backend_drew_raise(kind, stage):
+    stage.add_backend("other", dropout=kind)
+    q, k, v = qkv(grad=True)
+    attend = partial(attnhub.attention, k=k, v=v, dropout_p=0.5, backend="other")
+    out, refusal = attend(q), partial(pytest.raises, NotImplementedError, match="dropout that other drew")
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    assert_close(dq, torch.autograd.grad(out.sum(), q, retain_graph=True)[0])
+    with refusal():
+        (dq.square().sum() + q.sum()).backward()
+    with refusal() if kind == "seeded" else pytest.raises(attnhub.UnsupportedError, match="draws its own seed"):
+        jvp(attend, (q,), (k,))
+    if kind == "exact":
+        with forward_ad.dual_level(), refusal():
+            torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
+
+
+def test_a_program_exported_for_inference_refuses_a_tangent():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return attnhub.attention(x, x, x)
+
+    q, k, _ = qkv()
+    with pytest.raises(NotImplementedError, match="traced without derivatives"):
+        jvp(torch.export.export(Layer(), (q,)).module(), (q,), (k,))
+
+
+def test_slopes_cannot_have_a_tangent():
+    with pytest.raises(NotImplementedError, match="alibi_slopes cannot have a tangent"):
+        jvp(lambda slopes: attnhub.attention(*qkv(), alibi_slopes=slopes), (torch.ones(4),), (torch.ones(4),))
+
+
+@pytest.mark.parametrize("name", ["score_mod", "mask"])
+def test_derivatives_with_a_function_raise(name):
+    q, k, v = qkv(1, 8, 2, 16, grad=True)
+    mask = attnhub.block_mask(lambda b, h, i, j: j <= i, (1, 1, 8, 8), device="cpu")
+    attend = partial(attnhub.attention, k=k, v=v, **{name: mask if name == "mask" else lambda s, b, h, i, j: s * 2})
+    out = attend(q)
+    (dq,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        (dq.square().sum() + q.sum()).backward()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(q.detach(), k.detach())
+        for differentiate in lambda: attend(dual), lambda: torch.autograd.grad(attend(q), q, dual):
+            with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+                differentiate()
