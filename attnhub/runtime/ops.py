@@ -53,7 +53,8 @@ def plain_tensors(call: CheckedCall) -> tuple[Any, ...]:
 def seeded(tensors: Tensors) -> Tensors:
     # Drawn outside the op: inside, the compiler would merge two equal calls into one mask.
     seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=tensors.q.device)
-    return Tensors(*tensors[: TENSOR_COUNT - 1], seed, tensors.block_mask, tensors.score_mod)
+    fields: list[Any] = [*tensors[: TENSOR_COUNT - 1], seed, *tensors[TENSOR_COUNT:]]
+    return Tensors(*fields)
 
 
 def gradients(
