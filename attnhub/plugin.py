@@ -26,8 +26,20 @@ class Gradients(NamedTuple):
     v: Tensor
     bias: Tensor | None = None  # needed if `problem.bias_grad`
     sinks: Tensor | None = None  # needed if `problem.sinks_grad`
-    # Needed if `problem.score_mod_grad`: one for each of `score_mod.tensors`, or None where it needs none.
-    score_mod: tuple[Tensor | None, ...] | None = None
+
+    @property
+    def score_mod(self) -> tuple[Tensor | None, ...]:
+        """Needed if `problem.score_mod_grad`: one for each of `score_mod.tensors`, or None where it needs none."""
+        return ()
+
+    def with_score_mod(self, gradients: tuple[Tensor | None, ...]) -> "Gradients":
+        extended = _WithScoreMod(*self)
+        extended.score_mod = gradients
+        return extended
+
+
+class _WithScoreMod(Gradients):
+    score_mod: tuple[Tensor | None, ...] = ()  # no field, so that backends still unpack five gradients
 
 
 class Found(NamedTuple):

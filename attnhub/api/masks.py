@@ -118,7 +118,7 @@ def _frozen(function: Function, device: torch.device) -> Function:
     """With its own tensors. Otherwise a write to one would change the mask in its partial blocks alone."""
     for x in function.tensors:
         check_tensors.tensor("a tensor that the mask function reads", x, None)
-    tensors = [_without_repeats(x.detach()).to(device, copy=True).expand(x.shape) for x in function.tensors]
+    tensors = [_without_repeats(x).to(device, copy=True).expand(x.shape) for x in function.tensors]
     return Function(function.text, tuple(tensors), function.integers, function.floats, function.limits)
 
 

@@ -31,8 +31,8 @@ class Tensors(NamedTuple):
     cu_seqlens_q: Tensor | None = None  # (B + 1,)
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None  # (2,) int32, drawn for dropout
-    block_mask: BlockMask | None = None
-    score_mod: Function | None = None
+    block_mask: Any = None  # a BlockMask
+    score_mod: Any = None  # a Function
 
 
 class CacheTensors(NamedTuple):
@@ -51,7 +51,7 @@ class CacheTensors(NamedTuple):
     rotary_sin: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
-    score_mod: Function | None = None
+    score_mod: Any = None  # a Function
 
 
 class CheckedCall(NamedTuple):

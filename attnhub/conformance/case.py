@@ -82,9 +82,9 @@ class Inputs:
             self.captured = patterns.score_tensors(case.score_mod, self.batch, case.heads, self._floats)
             self.keywords["score_mod"] = patterns.score_function(case.score_mod, **self.captured)
         if case.block_mask:
-            shape = self.batch, case.heads, max(case.queries, default=0), max(self.key_counts, default=0)
-            self.mask_function = patterns.mask_function(case.block_mask, shape, self._floats)
-            self.keywords["mask"] = block_mask(self.mask_function, shape, device=device)
+            scores = self.batch, case.heads, max(case.queries, default=0), max(self.key_counts, default=0)
+            self.mask_function = patterns.mask_function(case.block_mask, scores, self._floats)
+            self.keywords["mask"] = block_mask(self.mask_function, scores, device=device)
 
     def dense_mask(self) -> Tensor:
         """The block mask, as its function gives it to plain torch."""

@@ -17,7 +17,7 @@ def mask_function(name: MaskName, shape: tuple[int, ...], random: Random) -> Cal
         ids = (random(batch, max(seq_q, seq_k)) > 2.4).cumsum(1)
         return lambda b, h, i, j: (ids[b][i] == ids[b, j]) & ((j <= i) | (j < 9))
     if name == "neighbours":  # where C's division, which Triton follows, differs from Python's
-        return lambda b, h, i, j: ((i - j) // 150 == -1) | ((i - j) % 290 == 3) | (((i % 7 - j % 7).abs() < 2) & (i < 5))
+        return lambda b, h, i, j: ((i - j) // 150 == -1) | ((i - j) % 290 == 3) | ((i % 7 == j % 7) & (i < 5))
     if name == "tiles":  # each head has its own, and none is partial
         chosen = random(heads, seq_q // 128 + 1, seq_k // 64 + 1) > 0
         return lambda b, h, i, j: chosen[h, i // 128, j // 64]

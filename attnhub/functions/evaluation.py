@@ -16,7 +16,8 @@ def _dividing(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, T
 
 
 _TORCH_NAMES = (
-    "add sub mul div pow neg abs floor sqrt exp exp2 log log2 sin cos tanh sigmoid erf lt le eq ne minimum maximum where"
+    "add sub mul div pow neg abs floor sqrt exp exp2 log log2 sin cos tanh sigmoid erf lt le eq ne minimum maximum "
+    "where"
 )
 _OPERATORS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _TORCH_NAMES.split()},

@@ -26,8 +26,8 @@ LARGEST_INTEGER = 2**60
 
 
 class Recorder:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+    def __init__(self, name: str, device: torch.device, has_gradients: bool = False) -> None:
+        self.name, self.device, self._has_gradients = name, device, has_gradients
         self.nodes: list[tuple[str, Kind, Any, tuple[int, ...]]] = []
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
@@ -69,7 +69,8 @@ class Recorder:
         if not -LARGEST_INTEGER < x < LARGEST_INTEGER:
             self.refuse(f"uses the integer {x}", "use one below 2**60")
         self.integers.append(x)
-        return self.add("integer", "int" if -_SMALL_INTEGER < x < _SMALL_INTEGER else "long", (), len(self.integers) - 1)
+        is_small = -_SMALL_INTEGER < x < _SMALL_INTEGER
+        return self.add("integer", "int" if is_small else "long", (), len(self.integers) - 1)
 
     def index(self, x: Tensor, earlier: tuple[int, ...], at: Any) -> "Value | Slice":
         indices = earlier
@@ -93,7 +94,7 @@ class Recorder:
         for axis, node in enumerate(indices):
             if node < len(INPUTS):
                 self.limits.append((node - 1, x.shape[axis]))
-        op = "learned" if x.requires_grad and torch.is_grad_enabled() else "load"
+        op = "learned" if x.requires_grad and self._has_gradients else "load"
         for slot, known in enumerate(self.tensors):
             if known is x:
                 return self.add(op, KIND_OF[x.dtype], indices, slot)

@@ -14,7 +14,8 @@ from attnhub.functions.recorder import Recorded, Recorder, Value, recorded_among
 def trace_score(function: Any, q: Any) -> Function:
     if not callable(function):
         raise TypeError(f"score_mod must be a function of (score, b, h, i, j), but is a {type(function).__name__}")
-    recorder = Recorder("score_mod", q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
+    device = q.device if isinstance(q, torch.Tensor) else torch.device("cpu")
+    recorder = Recorder("score_mod", device, torch.is_grad_enabled())
     result = _result(recorder, function, _inputs(recorder))
     if result.kind == "bool":
         raise TypeError("score_mod must return a score, but returns a bool: give a mask function to block_mask")
@@ -24,8 +25,8 @@ def trace_score(function: Any, q: Any) -> Function:
 def trace_mask(function: Callable[..., Any], device: torch.device) -> tuple[Function, tuple[bool, bool]]:
     """Also says whether the function ignores b, and whether it ignores h."""
     recorder = Recorder("the mask function", device)
-    with torch.no_grad():
-        result = _result(recorder, function, _inputs(recorder)[1:])
+    result = _result(recorder, function, _inputs(recorder)[1:])
+    recorder.tensors = [x.detach() for x in recorder.tensors]
     if result.kind != "bool":
         raise TypeError(f"the mask function must return a bool (True keeps), but returns {result.dtype}")
     used = [operand for node in recorder.nodes for operand in node[3]]
@@ -81,6 +82,6 @@ def _result(recorder: Recorder, function: Callable[..., Any], inputs: list[Value
 
 def _function(recorder: Recorder, result: Value) -> Function:
     recorder.add("result", result.kind, (result.node,))
-    lines = [f"{op} {kind} {value} " + " ".join([str(at) for at in operands]) for op, kind, value, operands in recorder.nodes]
+    lines = [f"{op} {kind} {value} " + " ".join([str(at) for at in of]) for op, kind, value, of in recorder.nodes]
     tensors = tuple([x.resolve_neg() for x in recorder.tensors])
     return Function(";".join(lines), tensors, tuple(recorder.integers), tuple(recorder.floats), tuple(recorder.limits))

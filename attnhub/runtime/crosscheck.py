@@ -46,8 +46,8 @@ def check_backward(
     terms = of_q, of_k, incoming, of_scores, of_scores
     # A kernel holds the scores' gradients in the input dtype, where a loss scale makes them overflow on purpose.
     may_overflow = of_scores * problem.dim_v > torch.finfo(problem.dtype).max
-    compared: list[Any] = list(zip(Gradients._fields, gradients, truth, terms, strict=False))
-    captured = zip(gradients.score_mod or (), truth.score_mod or (), strict=True)
+    compared: list[Any] = list(zip(Gradients._fields, gradients, truth, terms, strict=True))
+    captured = zip(gradients.score_mod, truth.score_mod, strict=True)
     compared += [("a tensor that score_mod reads", *pair, of_scores) for pair in captured]
     for what, got, wanted, term in compared:
         if got is not None and wanted is not None:

@@ -141,7 +141,9 @@ def _summarize(*arguments: Any) -> Tensor:
 _define_forward("flex_forward", Tensors)
 _define_forward("flex_read_cache", CacheTensors)
 _define_forward("flex_update_cache", CacheTensors, **ops.WRITTEN_CACHES)
-ops.define("flex_backward", [*_FUNCTIONS, *ops.schema_of(Tensors, ops.RESULTS)], "Tensor[]", _backward, _backward_shapes)
+ops.define(
+    "flex_backward", [*_FUNCTIONS, *ops.schema_of(Tensors, ops.RESULTS)], "Tensor[]", _backward, _backward_shapes
+)
 ops.define("summarize_mask", [*_schema_of("mask"), "SymInt[] shape", "Tensor like"], "Tensor", _summarize, _new_blocks)
 torch.library.register_autograd("attnhub::flex_forward", _differentiate, setup_context=_setup_context, lib=ops.library)
 torch.library.register_autograd("attnhub::flex_backward", ops.refuse_second_derivative, lib=ops.library)

@@ -145,5 +145,5 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
             keys.add(dk, batch, block.keys, (d_dots.mT @ q).transpose(1, 2))
         queries.add(dq, batch, rows, blocks.per_head(dq_rows.contiguous()).transpose(1, 2))
     d_bias = None if d_bias is None else d_bias.to(problem.bias_dtype)
-    d_captured = chain_rule.gradients() if chain_rule and problem.score_mod_grad else None
-    return Gradients(dq, dk.to(problem.dtype), dv.to(problem.dtype), d_bias, d_sinks, d_captured)
+    gradients = Gradients(dq, dk.to(problem.dtype), dv.to(problem.dtype), d_bias, d_sinks)
+    return gradients.with_score_mod(chain_rule.gradients()) if chain_rule and problem.score_mod_grad else gradients

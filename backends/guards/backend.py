@@ -109,11 +109,13 @@ class _PackedGuard(Backend):
         if self._needs_finite_neighbours:
             q, d_out = padding.finite_copies(batch, batch.offsets_q, tensors.q, d_out)
             tensors = tensors._replace(q=q)
-        dq, dk, dv, _, d_sinks, d_captured = self._backend.backward(problem, tensors, saved, d_out, d_lse)
+        dq, dk, dv, _, d_sinks = found = self._backend.backward(problem, tensors, saved, d_out, d_lse)
         dq, dk, dv = dq.contiguous(), dk.contiguous(), dv.contiguous()
         self._checks.mark(batch, (dq, dk, dv), None)
-        d_captured = d_captured and tuple(_summed_over(batch, x) for x in d_captured)
-        return Gradients(dq, dk, dv, None, _summed_over(batch, d_sinks), d_captured)
+        gradients = Gradients(dq, dk, dv, sinks=_summed_over(batch, d_sinks))
+        if problem.score_mod_grad:
+            return gradients.with_score_mod(tuple(_summed_over(batch, x) for x in found.score_mod))
+        return gradients
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         batch = self._checks.check_offsets(_queries(problem, tensors), None, self._shortens)

@@ -18,7 +18,8 @@ def large_lse_bound(problem: Problem) -> float | None:
     None if a softcap keeps the scores below that, or if the call lacks some of the keys that its rows sum over.
     """
     bound = _bound(problem.dtype)
-    is_capped = problem.softcap is not None and problem.softcap <= bound and not (problem.bias_shape or problem.score_mod)
+    may_grow = problem.bias_shape is not None or problem.score_mod is not None  # after the softcap
+    is_capped = problem.softcap is not None and problem.softcap <= bound and not may_grow
     return None if is_capped or problem.partial_keys else bound
 
 

@@ -18,7 +18,15 @@ from ..common.launch import ceil_div
 from ..common.scores import head_of, modify_scores, modify_scores_gradient
 from ..common.softmax import exponent_offset, weights_from
 from ..common.splits import new_parts, sum_splits
-from ..common.visibility import hide_keys, hide_masked, hide_queries, live_span, load_keys, visible_keys, visible_queries
+from ..common.visibility import (
+    hide_keys,
+    hide_masked,
+    hide_queries,
+    live_span,
+    load_keys,
+    visible_keys,
+    visible_queries,
+)
 from ..support.captured import finish_gradients, new_gradients
 from .bias_gradient import bias_gradient
 from .functions import with_gradients
@@ -172,7 +180,7 @@ def backward(
     (dk_rows, dk_layout), (dv_rows, dv_layout) = own.k.parts(dk, rows_k, k_splits), own.v.parts(dv, rows_k, k_splits)
     features, feature_traits = prepared.features.bind(problem, tensors)
     totals = None
-    if tensors.score_mod is not None and problem.score_mod_grad:
+    if problem.score_mod_grad:
         totals = new_gradients(tensors.score_mod, torch.float32)
         features = with_gradients(features, tensors, totals)
     statistics = new_statistics(problem, features, tile.queries, lse)
@@ -184,7 +192,7 @@ def backward(
 
     blocks = ceil_div(seq_q, tile.queries)
     sink_parts = lse.new_zeros(size=(batch, heads, blocks)) if problem.sinks_grad else None
-    lists = problem.block_mask and list_tiles(launcher, problem, tensors, features, variant, tile, False)
+    lists = problem.block_mask and list_tiles(launcher, problem, tensors, features, variant, tile)
     arguments = (
         *shared, out_rows, dq_rows, lse, d_lse, sink_parts, rows_q or problem.tokens_q,
         q_splits if q_splits > 1 else None, lists, *widths, tile.queries, tile.keys,
@@ -196,7 +204,7 @@ def backward(
         launches = (dkv_tile, dk_rows, None), (dv_tile, None, dv_rows)
     for tile, dk_part, dv_part in launches:
         grid = ceil_div(seq_k, tile.keys) * batch * problem.kv_heads, k_splits, 1
-        lists = problem.block_mask and list_tiles(launcher, problem, tensors, features, variant, tile, True)
+        lists = problem.block_mask and list_tiles(launcher, problem, tensors, features, variant, tile, by_keys=True)
         splits = k_splits if k_splits > 1 else None
         arguments = *shared, dk_part, dv_part, splits, lists, *widths, tile.queries, tile.keys
         launcher.launch(dkv_kernel, grid, arguments, device, (variant, dk_part is None, dv_part is None), tile)
@@ -204,6 +212,5 @@ def backward(
     (dq,), (dk, dv) = sum_splits(launcher, (dq,), (q,), q_splits), sum_splits(launcher, (dk, dv), (k, v), k_splits)
     d_bias = bias_gradient(prepared, problem, (*operands, statistics, features), variant) if problem.bias_grad else None
     d_sinks = None if sink_parts is None else sink_parts.sum((0, 2))
-    if tensors.score_mod is None or totals is None:
-        return Gradients(dq, dk, dv, d_bias, d_sinks)
-    return Gradients(dq, dk, dv, d_bias, d_sinks, finish_gradients(tensors.score_mod, totals))
+    gradients = Gradients(dq, dk, dv, d_bias, d_sinks)
+    return gradients if totals is None else gradients.with_score_mod(finish_gradients(tensors.score_mod, totals))

@@ -1,7 +1,8 @@
 """From a program to a Triton function of (score, b, h, i, j, C), and from a Function to that tuple C.
 
-C holds the integers, the floats, and each tensor followed by its sizes and strides. In a backward pass the gradients of
-the tensors come last. No value in it decides which binary runs, save the dtypes and alignments of the tensors.
+C holds the integers, the floats, the reciprocals of the divisors, and each tensor followed by its sizes and strides. In
+a backward pass the gradients of the tensors come last. No value in it decides which binary runs, save the dtypes and
+alignments of the tensors.
 """
 
 import functools
@@ -21,7 +22,7 @@ from attnhub.functions.program import INPUTS, Function, Program, parse
 
 from ..common import scores
 from . import function_steps
-from .function_steps import encode
+from .function_steps import encode, reciprocal
 
 _TYPES = {"bool": "tl.int1", "int": "tl.int32", "long": "tl.int64", "float": "tl.float32"}
 _SIGNS = {
@@ -37,12 +38,14 @@ _TEMPLATES = {
     "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})", "tanh": "steps.tanh({})",
     "sqrt": "tl.sqrt({})",
 }  # fmt: skip
-# Triton's usual ones may miss by an ulp, and so put i / 48 on the wrong side of a whole number. A score has none to hit.
+# Triton's usual ones may miss by an ulp, and so put i / 48 on the wrong side of a whole number. Not for scores.
 _EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_BY_NUMBER = {"floor_divide": "divide_by", "remainder": "remainder_by"}
 
 
 def values_of(function: Function, gradients: Sequence[Tensor | None] = ()) -> tuple[Any, ...]:
     values: list[Any] = [*map(encode, function.integers), *function.floats]
+    values += [encode(reciprocal(function.integers[slot])) for slot in _divisors(function.text).values()]
     for x in function.tensors:
         values += x.view(torch.uint8) if x.dtype == torch.bool else x, *map(encode, (*x.shape, *x.stride()))
     values += [x for x in gradients if x is not None]
@@ -50,16 +53,24 @@ def values_of(function: Function, gradients: Sequence[Tensor | None] = ()) -> tu
 
 
 @functools.lru_cache(maxsize=1024)
+def _divisors(text: str) -> dict[int, int]:
+    """The nodes that divide an int32 by a captured integer, each with that one's slot."""
+    nodes = parse(text).nodes
+    dividing = [(at, nodes[node.operands[1]]) for at, node in enumerate(nodes) if node.op in _BY_NUMBER]
+    return {at: divisor.value for at, divisor in dividing if (divisor.op, divisor.kind) == ("integer", "int")}
+
+
+@functools.lru_cache(maxsize=1024)
 def mask_function(text: str) -> Any:
     program = parse(text)
-    return _compiled("", [*_Writer(program).lines(), f"return v{program.results[0]}"])
+    return _compiled("", [*_Writer(text, program).lines(), f"return v{program.results[0]}"])
 
 
 @functools.lru_cache(maxsize=1024)
 def score_function(text: str) -> Any:
     """It returns the new score and its derivative. Given `d_new`, it also adds to the gradients of its tensors."""
     program = with_derivatives(text)
-    writer, (new, slope, *by_loads) = _Writer(program), program.results
+    writer, (new, slope, *by_loads) = _Writer(text, program), program.results
     lines = list(writer.lines())
     for at, derivative in zip(parse(text).learned(), by_loads, strict=True):
         lines += "if d_new is not None:", f"    {writer.gradient(at, derivative)}"
@@ -69,12 +80,14 @@ def score_function(text: str) -> Any:
 class _Writer:
     """Node n becomes the variable vn."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, text: str, program: Program) -> None:
         self._program = program
         ops = [node.op for node in program.nodes]
         self._floats_at = ops.count("integer")
         self._ranks = {node.value: len(node.operands) for node in program.nodes if node.op in ("load", "learned")}
-        self._tensors_at, end = {}, self._floats_at + ops.count("float")
+        numbers = self._floats_at + ops.count("float")
+        self._reciprocals_at = {at: numbers + place for place, at in enumerate(_divisors(text))}
+        self._tensors_at, end = {}, numbers + len(self._reciprocals_at)
         for slot, rank in sorted(self._ranks.items()):
             self._tensors_at[slot], end = end, end + 1 + 2 * rank
         self._gradients_at = {slot: end + place for place, slot in enumerate(sorted(program.learned_slots()))}
@@ -97,6 +110,9 @@ class _Writer:
                 for axis, index in enumerate(operands):
                     yield f"at{at}_{axis}, in{at}_{axis} = steps.locate(v{index}, {self._size(value, axis)})"
                 text = self._load(at)
+            elif at in self._reciprocals_at:
+                x, y = operands
+                text = f"steps.{_BY_NUMBER[op]}(v{x}, v{y}, steps.decode(C[{self._reciprocals_at[at]}]))"
             else:
                 template = _EXACT[op] if op in _EXACT and at not in from_score else _TEMPLATES[op]
                 text = template.format(*(f"v{each}" for each in operands))
@@ -118,9 +134,8 @@ class _Writer:
             return f"tl.load(C[{first}])"
         offset = " + ".join(f"at{at}_{axis} * steps.decode(C[{first + 1 + rank + axis}])" for axis in range(rank))
         inside = " & ".join(self._insides(at))
-        if kind == "float":
-            return f"tl.where({inside}, tl.load(C[{first}] + ({offset}), {inside}).to(tl.float32), float('nan'))"
-        return f"tl.load(C[{first}] + ({offset}), {inside}, 0)"
+        loaded = f"steps.load(C[{first}] + ({offset}), {inside})"
+        return f"tl.where({inside}, {loaded}.to(tl.float32), float('nan'))" if kind == "float" else loaded
 
     def _insides(self, at: int) -> list[str]:
         return [f"in{at}_{axis}" for axis in range(len(self._program.nodes[at].operands))]

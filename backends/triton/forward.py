@@ -99,7 +99,7 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     out_rows, out_layout = result = layouts.out.result(out, 0 if prepared.is_packed else seq_q)
     lse_stride, offsets = (problem.tokens_q, traits((offsets_q, offsets_k))) if prepared.is_packed else (seq_q, None)
     own_lse, own_stride = NO_LSE if lse is None and parts is None else (lse, lse_stride)
-    lists = problem.block_mask and list_tiles(prepared.launcher, problem, tensors, features, feature_traits, tile, False)
+    lists = problem.block_mask and list_tiles(prepared.launcher, problem, tensors, features, feature_traits, tile)
     arguments = (
         *rows, out_rows, own_lse, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group,
         own_stride, parts, None if parts is None else splits, lists, prepared.width, columns, tile.queries, tile.keys,

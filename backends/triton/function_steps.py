@@ -2,9 +2,12 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from ..common import scores
+from ..common.launch import INTERPRETED
 
+_IS_COMPILED = tl.constexpr(not INTERPRETED)
 _OFFSET = 2**62
 _OFFSET_CONSTANT = tl.constexpr(_OFFSET)
 
@@ -12,6 +15,12 @@ _OFFSET_CONSTANT = tl.constexpr(_OFFSET)
 def encode(x: int) -> int:
     """Triton builds again when an integer in a tuple changes its width, is 1 or divides by 16. This one never does."""
     return _OFFSET + 2 * x + 1
+
+
+def reciprocal(divisor: int) -> int:
+    """What `divide_by` takes in place of a division: a 32-bit multiplier, and above it a shift."""
+    shift = (abs(divisor) - 1).bit_length()
+    return shift << 32 | (1 << 31 + shift) // abs(divisor) + 1 if divisor else 0
 
 
 @triton.jit
@@ -39,11 +48,25 @@ def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    if x.dtype == tl.float32:  # noqa: SIM108
+    if x.dtype == tl.float32:
         rest = tl.fma(-floor_divide(x, y), y, x)
     else:
         rest = tl.where(y == 0, 0, x - floor_divide(x, y) * y)
     return rest
+
+
+@triton.jit
+def divide_by(x: tl.tensor, y: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """`floor_divide` of int32 by a number that the host knows, in a few instructions. A GPU has none that divides."""
+    x *= (y > 0).to(tl.int32) - (y < 0).to(tl.int32)
+    sign = x >> 31  # for a negative x, the quotient is ~(~x // y)
+    high = tl.umulhi((x ^ sign).to(tl.uint32) << 1, reciprocal.to(tl.uint32))
+    return (high >> (reciprocal >> 32).to(tl.uint32)).to(tl.int32) ^ sign
+
+
+@triton.jit
+def remainder_by(x: tl.tensor, y: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    return tl.where(y == 0, 0, x - divide_by(x, y, reciprocal) * y)
 
 
 @triton.jit
@@ -68,8 +91,43 @@ def locate(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
     """The index counted from the start, and whether it lies inside."""
     if index.dtype == tl.int32:
         size = tl.minimum(size, 2**31 - 1).to(tl.int32)
-    index = tl.where(index < 0, index + size, index)
-    return index.to(tl.int64), (index >= 0) & (index < size)
+    # Unsigned, an index that is still negative lies past the end, which saves a comparison for each score.
+    unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
+    index = tl.where(index < 0, index + size, index).to(unsigned, bitcast=True)
+    return index.to(tl.int64), index < size.to(unsigned, bitcast=True)
+
+
+@triton.constexpr_function
+def _load_instruction(bits: int) -> str:
+    register = max(bits, 32)
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{register} $0, 0; @p ld.global.nc.u{bits} $0, [$1]; }}"
+
+
+@triton.jit
+def _load_into_registers(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    dtype: tl.constexpr = pointers.dtype.element_ty
+    bits: tl.constexpr = dtype.primitive_bitwidth
+    operands = [pointers.to(tl.int64), inside.to(tl.int32)]
+    if bits == 64:
+        x = tl.inline_asm_elementwise(_load_instruction(bits), "=l,l,r", operands, tl.int64, is_pure=True, pack=1)
+    else:
+        x = tl.inline_asm_elementwise(_load_instruction(bits), "=r,l,r", operands, tl.int32, is_pure=True, pack=1)
+        x = x.to(tl.int8 if bits == 8 else tl.int16 if bits == 16 else tl.int32)
+    return x.to(dtype, bitcast=True)
+
+
+@triton.jit
+def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Entries of a captured tensor, and 0 outside it.
+
+    Triton moves a whole tile of them through shared memory, of which the kernels have none to spare, and computes the
+    softmax in their layout too. An instruction of our own gives each to the thread that holds its score.
+    """
+    if _IS_COMPILED and is_cuda() and len(pointers.shape) == 2 and pointers.shape[0] > 1 and pointers.shape[1] > 1:
+        x = _load_into_registers(pointers, inside)
+    else:
+        x = tl.load(pointers, inside, 0.0)
+    return x
 
 
 @triton.jit

@@ -34,7 +34,6 @@ class FunctionBinder(FeatureBinder):
 
 
 def with_gradients(features: Features, tensors: Tensors, gradients: Sequence[Tensor | None]) -> Features:
-    assert tensors.score_mod is not None
     return features._replace(score_values=values_of(tensors.score_mod, gradients))
 
 

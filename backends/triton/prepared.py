@@ -13,8 +13,10 @@ from .functions import FunctionBinder
 
 class Prepared:
     def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
-        self.configs = Configs(problem, family, num_sms)
-        self.features = (FunctionBinder if problem.score_mod or problem.block_mask else FeatureBinder)(problem, family)
+        has_functions = problem.score_mod or problem.block_mask
+        # Like dropout, a function needs registers for each score, so it takes the tiles that leave room for those.
+        self.configs = Configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms)
+        self.features = (FunctionBinder if has_functions else FeatureBinder)(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)

@@ -5,11 +5,13 @@ import triton.language as tl
 
 from attnhub.functions.block_mask import BLOCK, HIDES, KEEPS, BlockMask
 
-from ..common.launch import ceil_div, launch
+from ..common.direct_launch import traits
+from ..common.launch import Launcher, ceil_div
 from .codegen import mask_function, values_of
 
 _BLOCK, _KEEPS, _HIDES = tl.constexpr(BLOCK), tl.constexpr(KEEPS), tl.constexpr(HIDES)
 _STEPS = 16  # blocks of a row in one program
+_launcher = Launcher()
 
 
 @triton.jit(do_not_specialize=["heads", "seq_q", "seq_k"])
@@ -32,5 +34,6 @@ def summarize_kernel(
 def summarize(mask: BlockMask) -> None:
     """Fills `mask.blocks`, which must not be empty, on the current device."""
     batches, heads, rows, columns = mask.blocks.shape
-    arguments = mask.blocks, values_of(mask.function), heads, *mask.shape[2:], mask_function(mask.text), _STEPS
-    launch(summarize_kernel, (batches * heads * rows * ceil_div(columns, _STEPS),), *arguments)
+    values, grid = values_of(mask.function), (batches * heads * rows * ceil_div(columns, _STEPS), 1, 1)
+    arguments = mask.blocks, values, heads, *mask.shape[2:], mask_function(mask.text), _STEPS
+    _launcher.launch(summarize_kernel, grid, arguments, mask.blocks.get_device(), (mask.text, traits(values)))

@@ -61,7 +61,8 @@ def list_tiles_kernel(
     batch_stride: tl.tensor, head_stride: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, BY_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`Blocks` is a BlockMask's, and its strides are encoded."""
-    tiles, query_blocks, key_blocks = tl.cdiv(seq_k if BY_KEYS else seq_q, OWN), tl.cdiv(seq_q, _BLOCK), tl.cdiv(seq_k, _BLOCK)
+    query_blocks, key_blocks = tl.cdiv(seq_q, _BLOCK), tl.cdiv(seq_k, _BLOCK)
+    tiles = tl.cdiv(seq_k if BY_KEYS else seq_q, OWN)
     tile, plane = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     batch, head = plane // heads, plane % heads
     if BY_KEYS:
@@ -89,10 +90,9 @@ def list_tiles_kernel(
 
 def list_tiles(
     launcher: Launcher, problem: Problem, tensors: Tensors, features: Features, variant: Hashable, tile: Tile,
-    by_keys: bool,
+    by_keys: bool = False,
 ) -> TileLists:  # fmt: skip
     """`variant` covers the features."""
-    assert tensors.block_mask is not None
     blocks, seq_q, seq_k = tensors.block_mask.blocks, problem.seq_q, problem.seq_k
     own_batches, heads, query_blocks, key_blocks = blocks.shape
     batches, plane = problem.batch if problem.key_range else own_batches, query_blocks * key_blocks

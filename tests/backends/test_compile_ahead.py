@@ -16,15 +16,10 @@ from attnhub.backends.common.tiles import families, family_of
 from attnhub.conformance.suite import CASES
 from attnhub.registry.specs import registry
 from tests.support import compile_ahead
-from tests.support.compile_ahead import VARIANTS, declared_passes, portable_backend, problem_of
+from tests.support.compile_ahead import SHARED_MEMORY, VARIANTS, declared_passes, portable_backend, problem_of
 from tests.support.helpers import exhaustive_unless
 from tests.support.long_cases import LONG_CASES
 
-# The most that one program may have, in KiB.
-SHARED_MEMORY = {
-    "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1201": 64,
-    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
-}  # fmt: skip
 TENSOR_MEMORY_COLUMNS = 512
 # Each family's targets with the least shared memory. The two vendors' compilers lay it out differently.
 TIGHTEST = {"hopper": ["sm_90"], "nvidia": ["sm_86"], "cdna": ["gfx942"], "small": ["sm_75", "gfx1100"]}

@@ -14,12 +14,13 @@ pytestmark = pytest.mark.skipif(not DIRECT_LAUNCH_SUPPORTED, reason="direct laun
 
 BARE, STEP = (replace(case, dim=128) for case in VARIANTS["bare"])
 CASES = {"training": BARE, "inference": replace(BARE, grad=False), "decoding": STEP}
+CASES["functions"] = replace(BARE, dim=16, block_mask="documents", score_mod="table", grad=False)
 
 
 @pytest.mark.parametrize(
     ("backend", "case"),
     [("triton-hopper", "training"), ("triton-hopper", "inference"), ("triton-cuda", "training"),
-     ("triton-cuda", "decoding")],
+     ("triton-cuda", "decoding"), pytest.param("triton-cuda", "functions", marks=pytest.mark.exhaustive)],
 )  # fmt: skip
 def test_the_driver_gets_the_same_launches(compiler, backend, case):
     (theirs, by_triton), (ours, again) = compiler(stub_launches.first_and_second_launches, backend, CASES[case])

@@ -26,6 +26,9 @@ CASES = {
     "float32": ("triton-cuda", replace(GQA, dtype=torch.float32), TRAINING),
     "featured": ("triton-cuda", replace(FEATURED, dropout_p=0.1), TRAINING - {"merge_kernel"}),
     "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | {"bias_gradient_kernel"}),
+    "functions": (
+        "triton-cuda", replace(GQA, block_mask="tiles", score_mod="gated"), TRAINING | {"list_tiles_kernel"},
+    ),
     "packed-wide": ("triton-cuda", replace(PACKED, dim=256), TRAINING),
     "step": ("triton-cuda", STEP, DECODING),
     "paged": ("triton-cuda", PAGED, DECODING),
@@ -34,7 +37,7 @@ CASES = {
     "hopper-featured": ("triton-hopper", FEATURED, NARROW | {"sum_splits_kernel"}),
     "hopper-packed": ("triton-hopper", PACKED, NARROW | {"sum_splits_kernel", "tile_map_kernel"}),
     "hopper-wide": ("triton-hopper", replace(FEATURED, dim=256, dim_v=128), WIDE | {"sum_splits_kernel"}),
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -30,6 +30,12 @@ from attnhub.registry.specs import registry
 from attnhub.registry.targets import resolve
 from attnhub.routing.eligibility import Requirements, unsupported_reasons
 
+# The most that one program may have, in KiB.
+SHARED_MEMORY = {
+    "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1100": 64, "gfx1201": 64,
+    "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
+}  # fmt: skip
+
 _BARE = Case(queries=(1024,), heads=4, kv_heads=2, causal=True, return_lse=False)
 _BANDED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
 _STEP = Case("cache", (1,), (1024,), heads=8, kv_heads=2, causal=True)
@@ -49,6 +55,9 @@ VARIANTS = {
     "banded": [replace(_BANDED, key_range=True)],
     "packed": [replace(_BANDED, call="packed", deterministic=True)],
     "deterministic": [replace(_BARE, deterministic=True)],
+    "masked": [replace(_BARE, causal=False, block_mask="documents")],
+    "scored": [replace(_BARE, score_mod="table"), replace(_STEP, score_mod="table")],
+    "functions": [replace(_BANDED, key_range=True, dropout_p=0.1, bias="hqk", block_mask="holes", score_mod="gated")],
 }
 
 
@@ -215,6 +224,15 @@ def try_toolchain(architecture):
             return str(error), printed.getvalue()
     assert built
     return None, printed.getvalue()
+
+
+def build_summary(architecture, case):
+    """The resources of the kernel that prepares the case's block mask."""
+    from attnhub.backends.triton.summary import summarize
+
+    with compiling_for(architecture) as built:
+        summarize(_inputs(case).keywords["mask"])
+    return [resources(kernel) for kernel in built]
 
 
 def build_guards(architecture, case):

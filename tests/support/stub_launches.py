@@ -54,6 +54,8 @@ def plain(value):
         return plain([value.base, value.shape, value.strides, value.block_shape])
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
+    if isinstance(value, tl.constexpr) and isinstance(value.value, triton.JITFunction):
+        return value.value.__name__
     if isinstance(value, launch.Pointer):
         return value.dtype
     return [plain(part) for part in value] if isinstance(value, list | tuple) else value

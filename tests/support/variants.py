@@ -11,8 +11,11 @@ import torch
 import triton
 
 from attnhub.api.explain import checked_call
+from attnhub.api.masks import block_mask
 from attnhub.backends.common.launch import Launcher
 from attnhub.conformance.case import Case
+from attnhub.functions.block_mask import BlockMask
+from attnhub.functions.program import Function
 from attnhub.plugin import Backend
 from tests.support.compile_ahead import StubDriver, _inputs, launch_call, make_backend
 from tests.support.stub_launches import plain
@@ -45,6 +48,10 @@ def _noting():
 
 def _relaid(x, draw, strided):
     """Mostly `x`, so that two calls often differ in one thing only. Otherwise at another address, or other strides."""
+    if isinstance(x, BlockMask):
+        return replace(x, function=_relaid(x.function, draw, True))
+    if isinstance(x, Function):
+        return replace(x, tensors=tuple(_relaid(each, draw, True) for each in x.tensors))
     if x is None or draw.random() < 0.85:
         return x
     strides = list(x.stride())
@@ -171,3 +178,18 @@ def launches_prepared_afresh_and_once(name, case, calls):
                 _run(prepare, case, seed, 1)
         found.append([repr(launch) for _, _, launch in noted])
     return *found, len(first)
+
+
+def builds_of_closures(lengths):
+    """How many builds each kernel needs, when every length comes with new closures of the same code."""
+    backend, builds = make_backend("triton-cuda", "sm_90"), collections.defaultdict(set)
+    with _noting() as noted:
+        for step, seq in enumerate(lengths, 1):
+            q = torch.empty(8, seq, 8, 64, dtype=torch.half, device="meta", requires_grad=True)
+            ids, table = q.new_empty(seq, dtype=torch.long), q.new_empty(8, step, requires_grad=True)
+            mask = block_mask(lambda b, h, i, j: (ids[i] == ids[j]) & (i - j < 8 * step), (1, 1, seq, seq))  # noqa: B023
+            keywords = {"mask": mask, "score_mod": lambda s, b, h, i, j: s / step + table[h, (i - j) % step]}  # noqa: B023
+            launch_call(backend, q, q, q, keywords)
+    for (name, _, _, tile, _), build, _ in noted:
+        builds[name].add((tile, build))
+    return {name: len(own) for name, own in builds.items()}
