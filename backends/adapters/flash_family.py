@@ -56,7 +56,7 @@ class FlashAdapter(Backend):
 
 
 def sides(problem: Problem) -> tuple[int, int]:
-    """The band with -1 for an open side."""
+    """The window, with -1 for an open side."""
     return -1 if problem.left is None else problem.left, -1 if problem.right is None else problem.right
 
 
