@@ -21,7 +21,7 @@ from ..support.layout import aligned, collapsed
 from .blocks import cached_sequences
 
 _BLOCK_SCORES = 2**28  # bounds the memory of a mask, and of a kernel that stores its scores
-_BAND_ROWS = 1024  # more would compute more hidden scores, and fewer would take more launches
+_WINDOW_ROWS = 1024  # more would compute more hidden scores, and fewer would take more launches
 
 
 class Operands(NamedTuple):
@@ -112,9 +112,9 @@ class DeviceAdapter(Backend):
     def _blocks(self, problem: Problem) -> Iterator[Block]:
         """The queries that the window lets see a key, each block with the keys that it lets them see."""
         left, right, shift = problem.left, problem.right, problem.seq_k - problem.seq_q
-        has_band = (left is not None or right is not None) and not self._is_causal(problem)
-        step = _BAND_ROWS if has_band else problem.seq_q
-        if has_band or self.may_store_scores or _has_scores(problem):
+        has_window = (left is not None or right is not None) and not self._is_causal(problem)
+        step = _WINDOW_ROWS if has_window else problem.seq_q
+        if has_window or self.may_store_scores or _has_scores(problem):
             step = min(step, max(_BLOCK_SCORES // (problem.batch * problem.heads * problem.seq_k), 1))
         for start in range(0 if right is None else max(0, -shift - right), problem.seq_q, step):
             stop = min(start + step, problem.seq_q)
@@ -148,7 +148,7 @@ def _scores(problem: Problem, tensors: Tensors, block: Block) -> Tensor | None:
     """A block's bias, mask, key range and window as one additive tensor."""
     bias, mask = (None if x is None else part_of(collapsed(x), block) for x in (tensors.bias, tensors.mask))
     in_range = key_range_mask(problem, tensors)[..., block.keys] if problem.key_range else None
-    masks = [x for x in (mask, in_range, _band_mask(problem, block, tensors.q.device)) if x is not None]
+    masks = [x for x in (mask, in_range, _window_mask(problem, block, tensors.q.device)) if x is not None]
     if bias is None and not masks:
         return None
     bare = problem._replace(seq_k=block.keys.stop - block.keys.start, left=None, right=None, key_range=False)
@@ -156,7 +156,7 @@ def _scores(problem: Problem, tensors: Tensors, block: Block) -> Tensor | None:
     return additive_scores(bare, Tensors(*tensors[:3], bias=bias, mask=mask))
 
 
-def _band_mask(problem: Problem, block: Block, device: torch.device) -> Tensor | None:
+def _window_mask(problem: Problem, block: Block, device: torch.device) -> Tensor | None:
     """None if every query of the block sees all of its keys, as a single query does."""
     rows, keys = block.queries.stop - block.queries.start, block.keys.stop - block.keys.start
     diagonal = block.queries.start + problem.seq_k - problem.seq_q - block.keys.start

@@ -54,7 +54,7 @@ def test_about_half_of_the_random_calls_suit_flash_attn(meta_calls):
 
 
 def features_in(case, pass_):
-    """Read from the case, not through the selector. The band is left out, since sizes can make it void."""
+    """Read from the case, not through the selector. The window is left out, since sizes can make it void."""
     used = {
         "gqa": case.heads != case.kv_heads, "value_dim": case.dim_v, "key_range": case.key_range,
         "dropout": case.dropout_p, "softcap": case.softcap, "alibi": case.alibi, "sinks": case.sinks, "bias": case.bias,

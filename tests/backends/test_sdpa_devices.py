@@ -56,7 +56,7 @@ class TestOnStandIns:
     @pytest.mark.parametrize("backend", DEVICE_BACKENDS)
     @pytest.mark.parametrize("name", ["more-queries", "two-sided-window", "causal-key-range", "bias-and-mask", "gqa"])
     def test_in_several_blocks(self, name, backend, monkeypatch):
-        monkeypatch.setattr(device_family, "_BAND_ROWS", 33)
+        monkeypatch.setattr(device_family, "_WINDOW_ROWS", 33)
         monkeypatch.setattr(device_family, "_BLOCK_SCORES", 2**14)
         trains = backend == "sdpa-rocm"
         check_case(replace(CASES[name], learned=False, grad=trains, return_lse=trains and "detached"), backend, CPU)

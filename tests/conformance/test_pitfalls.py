@@ -64,7 +64,7 @@ def assert_sees(out, lse, expected):
 # One argument, several meanings
 
 BANDS = pytest.mark.parametrize(
-    "band",
+    "window",
     [{"causal": True}, {"window": (-1, 0)}, {"window": (3, 0)}, {"window": (1, 100)}, {"window": (None, 1)}],
     ids=str,
 )
@@ -73,16 +73,16 @@ BANDS = pytest.mark.parametrize(
 @on("causal")
 @BANDS
 @pytest.mark.parametrize("lengths", [(2, 5), (9, 9), (8, 2), (70, 200), (200, 200), (200, 70)], ids=str)
-def test_the_mask_of_both_passes_is_exact(lengths, band, backend):
+def test_the_mask_of_both_passes_is_exact(lengths, window, backend):
     seq_q, seq_k = lengths
     if is_interpreted(backend) and max(lengths) > 64:
         pytest.skip("too slow for Triton's interpreter")
-    batch, expected = -(-max(lengths) // 64), visible(seq_q, seq_k, **band)
+    batch, expected = -(-max(lengths) // 64), visible(seq_q, seq_k, **window)
 
     def check(grad):
         q, k, _ = operands(batch, seq_q, seq_k)
         v = one_hot(seq_k, batch).requires_grad_(grad)
-        out, lse = attnhub.attention(q.zero_(), k, v, **band, return_lse="detached", backend=backend)
+        out, lse = attnhub.attention(q.zero_(), k, v, **window, return_lse="detached", backend=backend)
         assert_sees(side_by_side(out.detach(), None), lse[0], expected)
         if grad:
             out.backward(one_hot(seq_q, batch))
@@ -94,29 +94,29 @@ def test_the_mask_of_both_passes_is_exact(lengths, band, backend):
 @on("causal", call="packed")
 @BANDS
 @pytest.mark.parametrize("keys", [(5, 9, 2, 64), None], ids=["unequal", "equal"])
-def test_the_mask_of_each_packed_sequence_is_exact(keys, band, backend):
+def test_the_mask_of_each_packed_sequence_is_exact(keys, window, backend):
     queries = 2, 9, 8, 40
     cu_q = offsets(queries)
     keys, cu_k = keys or queries, offsets(keys) if keys else cu_q
     q, k, v = randn(sum(queries), 2, 64).zero_(), randn(sum(keys), 2, 64), torch.cat([one_hot(n)[0] for n in keys])
     with unless_it_declares_a_refusal(backend):
-        out, lse = attnhub.varlen_attention(q, k, v, cu_q, cu_k, 40, 64, **band, return_lse=True, backend=backend)
+        out, lse = attnhub.varlen_attention(q, k, v, cu_q, cu_k, 40, 64, **window, return_lse=True, backend=backend)
     for rows, rows_lse, seq_k in zip(out.split(queries), lse.split(queries, 1), keys, strict=True):
-        assert_sees(rows.transpose(0, 1), rows_lse, visible(len(rows), seq_k, **band))
+        assert_sees(rows.transpose(0, 1), rows_lse, visible(len(rows), seq_k, **window))
 
 
 @on("causal", call="cache")
 @BANDS
 @pytest.mark.parametrize("seq_q", [1, 8])
-def test_the_mask_over_a_cache_is_exact(seq_q, band, backend):
+def test_the_mask_over_a_cache_is_exact(seq_q, window, backend):
     held, (q, k, _) = (2, 8, 63), operands(3, seq_q, 64)
     with unless_it_declares_a_refusal(backend):
         out, lse = attnhub.kvcache_attention(
             q.zero_(), k, one_hot(64).repeat(3, 1, 1, 1), cache_lengths=ints(*held, device=DEVICE), finite_cache=True,
-            **{"causal": False} | band, return_lse=True, backend=backend,
+            **{"causal": False} | window, return_lse=True, backend=backend,
         )  # fmt: skip
     for sequence, seq_k in enumerate(held):
-        assert_sees(out[sequence].transpose(0, 1), lse[sequence], visible(seq_q, seq_k, **band))
+        assert_sees(out[sequence].transpose(0, 1), lse[sequence], visible(seq_q, seq_k, **window))
 
 
 @on("alibi")

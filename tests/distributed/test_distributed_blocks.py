@@ -21,14 +21,14 @@ DOCUMENTS = [0, 41, 203, 272]
 WINDOWS = list(itertools.product([None, 0, 1, 3, 7], repeat=2))
 
 
-def band(queries, keys, left, right):
+def window_mask(queries, keys, left, right):
     ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries)
     return (ahead >= -(999 if left is None else left)) & (ahead <= (999 if right is None else right))
 
 
 def packed_band(offsets_q, offsets_k, left, right):
     lengths = zip(*(torch.tensor(side).diff().tolist() for side in (offsets_q, offsets_k)), strict=True)
-    return torch.block_diag(*(band(queries, keys, left, right) for queries, keys in lengths))
+    return torch.block_diag(*(window_mask(queries, keys, left, right) for queries, keys in lengths))
 
 
 def count_scores(geometry):
@@ -53,7 +53,7 @@ def count_scores(geometry):
 def test_the_blocks_cover_each_visible_score_once(order, size, shard_q, shard_k):
     for left, right in WINDOWS:
         counts = count_scores(Geometry(order, size, shard_q, shard_k, left, right, False))
-        assert torch.equal(counts.sum(0), band(size * shard_q, size * shard_k, left, right).long())
+        assert torch.equal(counts.sum(0), window_mask(size * shard_q, size * shard_k, left, right).long())
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -65,7 +65,7 @@ def assert_backward_uses_the_forward_mask(function):
         lambda q, k, v: attnhub.attention(q, k, v, window=(5, 2), scale=0.3, softcap=2.0, return_lse=True),
         lambda q, k, v: attnhub.attention(q, k, v, dropout_p=0.25, causal=True),
     ],
-    ids=["plain", "causal", "band", "dropout"],
+    ids=["plain", "causal", "window", "dropout"],
 )
 def test_dense_calls_make_one_graph(eager, grad):
     function, counter = compiled(eager)
