@@ -172,6 +172,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_gradient_wanted(x: Tensor) -> bool:
+    """Whether the running backward pass goes on through `x`, which is no leaf. `needs_input_grad` only says it may."""
+    return x.grad_fn is not None and _C._will_engine_execute_node(x.grad_fn)  # type: ignore[attr-defined]
+
+
 def has_saved_tensor_hooks() -> bool:
     """True, among other times, whenever a non-reentrant checkpoint is recomputing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -226,6 +231,13 @@ def needs_aten_ops() -> bool:
 def has_own_dispatch(x: Tensor) -> bool:
     """True of fake tensors, DTensors and other wrappers, and false of subclasses that hold their values as usual."""
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def unwrapped(x: Tensor) -> Tensor:
+    """The tensor inside the wrappers of torch.func, which hide its type."""
+    while _C._functorch.is_functorch_wrapped_tensor(x):
+        x = _C._functorch.get_unwrapped(x)
+    return x
 
 
 def ragged_axis(jagged: Any) -> int:

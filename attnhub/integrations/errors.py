@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import NoReturn, ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -16,6 +16,13 @@ class RuntimeTypeError(TypeError, RuntimeError):
     pass
 
 
+def raise_as_runtime_error(error: ValueError | TypeError) -> NoReturn:
+    if type(error) not in (ValueError, TypeError):
+        raise error
+    both = RuntimeValueError if isinstance(error, ValueError) else RuntimeTypeError
+    raise both(*error.args).with_traceback(error.__traceback__) from None
+
+
 def raising_runtime_errors(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Make the errors of a malformed call fit the `except` clauses written for either library."""
 
@@ -24,9 +31,6 @@ def raising_runtime_errors(function: Callable[_Arguments, _Result]) -> Callable[
         try:
             return function(*arguments, **keywords)
         except (ValueError, TypeError) as error:
-            if type(error) not in (ValueError, TypeError):
-                raise
-            both = RuntimeValueError if isinstance(error, ValueError) else RuntimeTypeError
-            raise both(*error.args).with_traceback(error.__traceback__) from None
+            raise_as_runtime_error(error)
 
     return call

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.bias import CausalBias
 
@@ -22,11 +23,12 @@ from attnhub.call.torch_internals import (
     has_only_math_sdpa,
     has_own_dispatch,
     is_sdpa_pinned,
+    is_transformed,
     needs_aten_ops,
     set_thread_count,
     thread_count,
 )
-from attnhub.integrations.sdpa_function import scaled_dot_product_attention
+from attnhub.integrations.sdpa_function import attend, scaled_dot_product_attention
 from attnhub.routing.backend_scope import choice_in_force
 
 _OPERATOR = "aten::scaled_dot_product_attention"
@@ -124,6 +126,8 @@ def _kernel(
 def _is_for_attnhub(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     if is_sdpa_pinned() or has_only_math_sdpa() or needs_aten_ops():
         return False
+    if is_transformed() and not is_dynamo_compiling():
+        return not any(x is not None and has_own_dispatch(internals.unwrapped(x)) for x in (query, key, value, mask))
     if type(query) is type(key) is type(value) is Tensor and (mask is None or type(mask) is Tensor):
         return True
     return not any(x is not None and has_own_dispatch(x) for x in (query, key, value, mask))
@@ -140,14 +144,32 @@ def _attend(
             "after the block, it would silently draw another mask. Pass use_reentrant=False, or use attnhub.install()"
         )
     try:
-        return scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        backend = None
+        if dropout_p and _torch_would_run_math(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
+            backend = choice_in_force(None) or _without_foreign_dropout()
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend)
     except (TypeError, ValueError):
         from attnhub.routing.choice import parse
 
         parse(choice_in_force(None))  # a misspelt ATTNHUB_BACKEND is no reason to step aside
         return None
+
+
+def _torch_would_run_math(query: Tensor, *others: Any) -> bool:
+    """For a call with dropout. That kernel has every derivative, which a backend with a mask of its own has not."""
+    if is_dynamo_compiling():  # the ops take only attnhub's mask in any case
+        return False
+    if query.is_cpu:
+        return True
+    call = cuda.SDPAParams(query, *others)
+    kernels = cuda.can_use_efficient_attention, cuda.can_use_flash_attention, cuda.can_use_cudnn_attention
+    return not any(can_use(call) for can_use in kernels)
+
+
+def _without_foreign_dropout() -> str:
+    from attnhub.registry.specs import registry
+
+    return ",".join(f"-{name}" for name, spec in registry().specs.items() if spec.dropout not in (None, "seeded"))
 
 
 def _is_redirected(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, **__: Any) -> bool:

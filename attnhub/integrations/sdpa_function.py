@@ -12,11 +12,10 @@ from attnhub.api.attention import attention
 from attnhub.call import check_scalars as scalars
 from attnhub.call import check_tensors as check
 from attnhub.call.torch_internals import TORCH_SDPA, autocast_dtype, has_only_math_sdpa
-from attnhub.integrations.errors import raising_runtime_errors
+from attnhub.integrations.errors import raise_as_runtime_error
 from attnhub.integrations.sdpa_jagged import attend_jagged, is_jagged
 
 
-@raising_runtime_errors
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -45,14 +44,23 @@ def scaled_dot_product_attention(
     Returns:
         (..., H, Sq, Dv), laid out in memory as PyTorch's result.
     """
-    if has_only_math_sdpa():  # callers pin that kernel for its higher derivatives
+    if has_only_math_sdpa():
         return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    try:
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    except (ValueError, TypeError) as error:
+        raise_as_runtime_error(error)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float, is_causal: bool,
+    scale: float | None, enable_gqa: bool, backend: str | None = None,
+) -> Tensor:  # fmt: skip
+    """The same, for a caller that has already ruled PyTorch's own kernels out."""
     q, k, v, batch = query, key, value, None
     if not _are_alike(q, k, v, enable_gqa):
         if is_jagged(q):
-            return attend_jagged(
-                scaled_dot_product_attention, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa
-            )
+            return attend_jagged(attend, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         q, k, v, batch = _broadcast(q, k, v, enable_gqa)
     top_left, bottom_right = scalars.flag("is_causal", is_causal), False
     window = mask = bias = None
@@ -76,7 +84,7 @@ def scaled_dot_product_attention(
     scale = scale if scale is None or type(scale) is float else scalars.loose_number("scale", scale)
     out = attention(
         q, k, v, causal=top_left or bottom_right, scale=scale, window=window, dropout_p=0.0 if rate == 1 else rate,
-        bias=bias, mask=mask, finite_padding=True, layout="bhsd",
+        bias=bias, mask=mask, finite_padding=True, layout="bhsd", backend=backend,
     )  # fmt: skip
     if batch is not None:
         out = out.view((*batch, *out.shape[1:])[-max(query.ndim, key.ndim, value.ndim) :])

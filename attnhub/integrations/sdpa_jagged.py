@@ -25,7 +25,7 @@ def attend_jagged(
         if not query.shape[1] == key.shape[1] == value.shape[1]:
             raise ValueError("query, key and value are ragged along a batch axis, so they must share their offsets")
         values = (x.values() for x in (query, key, value))
-        return _like(query, dense(*values, None, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa))
+        return _like(query, dense(*values, None, dropout_p, is_causal, scale, enable_gqa))
 
     if key.shape[2] != value.shape[2]:
         raise ValueError("key and value must share their offsets")
@@ -61,7 +61,6 @@ def _check(query: Any, key: Any, value: Any, attn_mask: Any) -> None:
             raise TypeError(f"query is a jagged nested tensor, so {name} must be one too")
         if x.lengths() is not None:
             raise ValueError(f"{name} has gaps between its sequences: pass its contiguous()")
-        if ragged_axis(x) != ragged_axis(query) or not (
-            x.ndim == 4 if ragged_axis(x) == 2 else ragged_axis(x) == 1 and x.ndim > 3
-        ):
+        axis = ragged_axis(x)
+        if axis != ragged_axis(query) or not ((axis == 2 and x.ndim == 4) or (axis == 1 and x.ndim >= 4)):
             raise ValueError(f"{name} must be (batch, heads, ragged seq, dim), but has shape {tuple(x.shape)}")

@@ -9,16 +9,15 @@ in compiled and exported programs.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnhub.call import torch_internals as internals
-from attnhub.call.check_tensors import LEARNED_SLOPES
 from attnhub.call.inputs import Tensors
-from attnhub.runtime import flops, ops
+from attnhub.runtime import flops, higher_derivatives, ops
 from attnhub.runtime.derivative_ops import NAMES, Kind, OpCall, op_of, parse
 
 Values = Sequence[Any]  # tensors, with None for zeros
@@ -43,6 +42,9 @@ def _is_any(values: Values) -> bool:
 
 def _differentiated(call: OpCall, directions: Sequence[Values], incoming: Values = ()) -> Values:
     """The derivative of the call's attention along these directions, or with `incoming` its gradients."""
+    if len(directions) + bool(incoming) > 2:
+        incoming = incoming and _filled(call.saved[0], *incoming)
+        return higher_derivatives.differentiate(Tensors(*call.tensors), call.options, directions, incoming)
     call = call._replace(saved=[x.detach() for x in call.saved], directions=directions, incoming=())
     if not incoming:
         return call.run()
@@ -66,9 +68,14 @@ def _planned_for(call: OpCall, needs: OpCall) -> OpCall:
 
 
 def _saved_call(ctx: Any, values: Values) -> OpCall:
-    return ctx.call.with_tensors(values[:-2])._replace(saved=values[-2:]) if ctx.kind.order == 0 else (
-        ctx.call.with_tensors(values)
-    )  # fmt: skip
+    if ctx.kind.order == 0:  # the forward op saves its own results
+        return ctx.call.with_tensors(values[:-2])._replace(saved=values[-2:])
+    return ctx.call.with_tensors(values)
+
+
+def _wants_third_derivative(call: OpCall) -> bool:
+    """`torch.autograd.functional.hvp`, for one, takes the gradient of a second derivative along a direction alone."""
+    return any(x is not None and internals.is_gradient_wanted(x) for x in call.tensors[: ops.DIFFERENTIABLE])
 
 
 class _Op(torch.autograd.Function):
@@ -100,7 +107,7 @@ class _Op(torch.autograd.Function):
         # What arrives for gradients is one more direction, and what arrives for an output is a d_out.
         more, incoming = ([arriving], call.incoming) if call.incoming else ([], arriving)
         found = ctx.call._replace(directions=list(ctx.call.directions))
-        if any(needs.tensors) and ctx.kind.order < 2:
+        if any(needs.tensors) and (ctx.kind.order < 2 or _wants_third_derivative(call)):
             of_tensors = _differentiated(call, [*call.directions, *more], incoming)
             found = found._replace(tensors=[*of_tensors, *found.tensors[len(of_tensors) :]])
         if any(needs.incoming):
@@ -116,9 +123,7 @@ class _Op(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         moved = ctx.call.with_tensors(tangents[2:])
         if moved.tensors[_SLOPES] is not None:
-            raise NotImplementedError(
-                LEARNED_SLOPES.replace("requires a gradient, but has none", "cannot have a tangent")
-            )
+            raise NotImplementedError("alibi_slopes cannot have a tangent: pass learned slopes as bias")
         if not (ctx.call.options["grad"] or ctx.call.options["lse_grad"]):
             raise NotImplementedError("this attnhub call was traced without derivatives, so it cannot take a tangent")
         with internals.outer_tangents_enabled():
@@ -138,34 +143,15 @@ class _Op(torch.autograd.Function):
             )
 
 
-class _LastDerivative(torch.autograd.Function):
-    """Stands between a call's tensors and its second derivative.
-
-    As a node of its own it runs only if a third derivative is wanted. `torch.autograd.functional.hvp`, for one, takes
-    the gradient of a second derivative along a direction alone.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.set_materialize_grads(False)
-        return tensors
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor | None) -> NoReturn:
-        raise NotImplementedError("attnhub has no third derivative")
-
-    jvp = backward
-
-
 def _kernel(kind: Kind, op: Any, keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
     flops.teach_counters()
     run = internals.below_autograd(op, keys, arguments)
     if not (internals.may_carry_derivatives(arguments) or parse(kind, arguments).options["lse_grad"]):
         return run()
     call = parse(kind, arguments)
-    if kind.order == 2:
-        guarded = internals.apply_at_this_level(_LastDerivative, *call.tensors[: ops.DIFFERENTIABLE])
-        call = call._replace(tensors=[*guarded, *call.tensors[ops.DIFFERENTIABLE :]])
+    if kind.order == 2:  # nodes of their own, for `_wants_third_derivative`
+        aliases = [x if x is None else x.view_as(x) for x in call.tensors[: ops.DIFFERENTIABLE]]
+        call = call._replace(tensors=[*aliases, *call.tensors[ops.DIFFERENTIABLE :]])
     return internals.apply_at_this_level(_Op, run, call, *call.all_tensors())
 
 

@@ -30,9 +30,19 @@ def _rule(kind: Kind, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tup
             results = _folded_call(call, values, is_mapped, count, axis)
             break
     else:
-        samples = ([x[at] if mapped else x for x, mapped in zip(values, is_mapped, strict=True)] for at in range(count))
-        results = [torch.stack(each) for each in zip(*(call.with_tensors(x).run() for x in samples), strict=True)]
+        results = _call_per_sample(call, values, is_mapped, count)
     return tuple(results), (0,) * len(results)
+
+
+def _call_per_sample(call: OpCall, values: Sequence[Any], is_mapped: Sequence[bool], count: int) -> list[Tensor]:
+    def sample(x: Tensor, at: int) -> Tensor:
+        return x[at] if count else x.sum(0).to(x.dtype)  # without a sample, zeros give the shapes of the results
+
+    found = [
+        call.with_tensors([sample(x, at) if mapped else x for x, mapped in zip(values, is_mapped, strict=True)]).run()
+        for at in range(count or 1)
+    ]
+    return [torch.stack(each)[:count] for each in zip(*found, strict=True)]
 
 
 def _names(call: OpCall) -> list[str]:

@@ -38,6 +38,12 @@ class _Run(NamedTuple):
     backend: str
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()  # a system call. The cheaper `get_ident` repeats once a thread has ended
+
+
+_thread = _Thread()
 _lock = threading.Lock()
 _runs: OrderedDict[int, list[_Run]] = OrderedDict()  # several runs of one call, if the generator was reseeded
 _forgotten: set[str] = set()  # the choices of the runs that no longer fit
@@ -57,7 +63,7 @@ def remember(call: Call, choice: str, backend: str) -> None:
     if in_backward_pass():
         return
     now = autograd_clock()
-    run = _Run(now, now, threading.get_native_id(), call.has_gradient, choice, backend)
+    run = _Run(now, now, _thread.id, call.has_gradient, choice, backend)
     with _lock:
         runs = _runs[call.number] = _runs.pop(call.number, [])
         if runs and runs[-1][2:] == run[2:]:

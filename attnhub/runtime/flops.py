@@ -1,6 +1,7 @@
 """What `FlopCounterMode` counts for the ops: matrix products, with no discount for a mask, as it counts SDPA."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +24,8 @@ def teach_counters() -> None:
 
 @functools.cache
 def _formulas() -> dict[Any, Callable[..., int]]:
-    by_name = {name: functools.partial(_count, kind) for kind, name in NAMES.items()}
-    by_name |= {name: _count_cache for name in ("read_cache", "update_cache")}
+    by_name: dict[str, Callable[..., int]] = {"read_cache": _count_cache, "update_cache": _count_cache}
+    by_name |= {name: functools.partial(_count, kind) for kind, name in NAMES.items()}
     # These take a function's text and values first, and then the arguments of the op without the prefix.
     for name in "forward", "backward", "read_cache", "update_cache":
         by_name[f"flex_{name}"] = functools.partial(_after_functions, by_name[name])
@@ -43,23 +44,21 @@ def _count(kind: Kind, *arguments: Any, **_: Any) -> int:
         pairs = q.shape[0] * q.shape[1] * k.shape[1]
     else:
         queries = _lengths(tensors.cu_seqlens_q, options["max_seqlen_q"])
-        pairs = sum(
-            a * b for a, b in zip(queries, _lengths(tensors.cu_seqlens_k, options["max_seqlen_k"]), strict=True)
-        )
+        keys = _lengths(tensors.cu_seqlens_k, options["max_seqlen_k"])
+        pairs = sum(a * b for a, b in zip(queries, keys, strict=True))
     by_dim, by_dim_v = _products(kind, call.directions)
     return 2 * pairs * q.shape[-2] * (by_dim * q.shape[-1] + by_dim_v * v.shape[-1])
 
 
 def _products(kind: Kind, directions: Sequence[Sequence[Any]]) -> tuple[int, int]:
-    """How many products of the formulas have the width of q, and how many that of v. A missing tangent saves its own."""
+    """How many products have the width of q, and how many that of v. A missing tangent saves its own."""
     in_scores = sum(x is not None for each in directions for x in each[:2])
     in_values = sum(each[2] is not None for each in directions)
     if kind.is_reverse:
         return 3 + 2 * in_scores, 2 + in_values
-    mixed = sum(a is not None and b is not None for a, b in zip(directions[0][:2], directions[-1][1::-1], strict=True)) if (
-        kind.directions == 2
-    ) else 0  # fmt: skip
-    return 1 + in_scores + mixed, 1 + in_values
+    if kind.directions == 2:  # the queries of each direction meet the keys of the other
+        in_scores += sum(a[0] is not None and b[1] is not None for a, b in itertools.permutations(directions))
+    return 1 + in_scores, 1 + in_values
 
 
 def _count_cache(*arguments: Any, **_: Any) -> int:

@@ -25,7 +25,8 @@ def is_sharded(x: Any) -> bool:
 
 
 def attend(
-    run: Callable[..., Sequence[Any]], kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bounds, choice: str
+    run: Callable[..., Sequence[Any]], kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bounds,
+    choice: str,
 ) -> tuple[Any, Any]:  # fmt: skip
     """`run` takes the other arguments, with this rank's tensors."""
     from torch.distributed.tensor import DTensor, Partial  # slow to import, and loaded by whoever made a DTensor
