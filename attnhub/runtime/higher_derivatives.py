@@ -117,6 +117,8 @@ def _dropout_factors(tensors: Tensors, rate: float, dtype: torch.dtype) -> Tenso
     if not rate:
         return 1.0
     (batch, seq_q, heads, _), device = tensors.q.shape, tensors.q.device
-    ranges = (torch.arange(size, dtype=torch.int32, device=device) for size in (batch, heads, seq_q, tensors.k.shape[1]))
+    ranges = (
+        torch.arange(size, dtype=torch.int32, device=device) for size in (batch, heads, seq_q, tensors.k.shape[1])
+    )
     keeps = pkgutil.resolve_name("attnhub.backends.support.dropout:keeps")
     return keeps(tensors.seed, rate, *torch.meshgrid(*ranges, indexing="ij")).to(dtype) / (1 - rate)

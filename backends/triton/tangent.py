@@ -32,9 +32,9 @@ def tangent_kernel(
     Q: Rows, K: Rows, V: Rows, Out: Rows, TQ: Rows, TK: Rows, TV: Rows, TOut: Rows, Lse: tl.tensor, TLse: tl.tensor,
     OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features, TBias: Features, TSinks: tl.tensor, max_seqlen_q: tl.tensor,
     max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, lse_stride: tl.tensor, D: tl.constexpr,
-    DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
+    DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, HAS_T_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`TBias` is `F` with the bias's tangent in place of the bias."""
+    """`TBias` is `F` with the bias's tangent in place of the bias. Triton 3.6 cannot compare it with None."""
     blocks = tl.cdiv(max_seqlen_q, BQ)
     batch, h, block = locate(blocks, heads, F.heads_outermost)
     q0 = (blocks - 1 - block) * BQ  # the longest causal rows first
@@ -71,9 +71,9 @@ def tangent_kernel(
             t_k = load_keys(TK, F, live, h // group, k0, BK, D)
             t_scores = tl.dot(q, t_k.T, t_scores, input_precision=F.precision)
         weights = hide_keys(weights_from(F, scores, offset[:, None]), F, visible, k0, 0.0)
-        if TQ is not None or TK is not None or TBias is not None:
+        if TQ is not None or TK is not None or HAS_T_BIAS:
             t_scores = modify_scores_gradient(t_scores * F.scale, F, saved)
-            if TBias is not None:  # it may be NaN where the bias is hidden
+            if HAS_T_BIAS:  # it may be NaN where the bias is hidden
                 t_bias = load_bias(TBias, head, q0, k0, rows[:, None], columns).to(tl.float32)
                 t_scores += tl.where(weights == 0, 0.0, t_bias)
             moved = weights * t_scores
@@ -98,9 +98,11 @@ def fits(problem: Problem) -> bool:
 
 
 def tile_for(problem: Problem, family: Family) -> Tile:
-    """That of the dQ kernel, which walks the keys in the same way, with half the keys: a step loads twice as much."""
+    """That of the dQ kernel, which walks the keys in the same way. A step loads twice as much, so it takes half the
+    keys, except of narrow heads: there it has room, and with half ptxas would serialise the products."""
     queries, keys, warps, stages, _ = family.tiles_for(problem).dq
-    return Tile(queries, max(keys // 2, 16), warps, stages)
+    is_narrow = problem.dtype != torch.float32 and max(problem.dim, problem.dim_v) <= 64
+    return Tile(queries, keys if is_narrow else max(keys // 2, 16), warps, stages)
 
 
 def tangent(
@@ -123,6 +125,7 @@ def tangent(
         *operands, *(each and each[0][0] for each in moving), out_rows, lse, t_lse, *offsets, features, t_bias[0],
         t_sinks, problem.seq_q, problem.seq_k, problem.heads, problem.heads // problem.kv_heads,
         problem.tokens_q if is_packed else problem.seq_q, padded(problem.dim), padded(problem.dim_v), *tile[:2],
+        direction.bias is not None,
     )  # fmt: skip
     variant = (
         operand_traits, *(each and each[1] for each in moving), out_traits, feature_traits, t_bias[1],

@@ -144,6 +144,21 @@ def test_a_jagged_tensor_tells_its_ragged_axis_and_its_lengths():
     assert (_internals.longest_length(x), _internals.cached_length_bounds(x)) == (3, (None, 3))
 
 
+def test_a_tensor_is_found_inside_the_wrappers_of_transforms():
+    inner = torch.func.grad(lambda x: (found.append(_internals.unwrapped(x)), x.sum())[1])
+    found = []
+    torch.vmap(inner)(X)
+    assert found[0] is X
+
+
+def test_a_gradient_that_a_backward_pass_skips_is_noticed():
+    x, y, wanted = torch.nn.Parameter(X) * 1, torch.nn.Parameter(X) * 1, []
+    product = x * y
+    product.register_hook(lambda _: wanted.extend(map(_internals.is_gradient_wanted, (x, y, X))))
+    torch.autograd.grad(product.sum(), x)
+    assert wanted == [True, False, False]
+
+
 def test_a_backward_pass_is_noticed():
     assert not _internals.in_backward_pass()
     assert in_a_backward_pass(lambda _: _internals.in_backward_pass())

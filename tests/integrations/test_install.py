@@ -195,6 +195,7 @@ def test_dtensors_stay_with_torch(compiled):
         q = DTensor.from_local(torch.randn(2, 6, 8), init_device_mesh("cpu", (1,)), [Shard(0)])
         run = torch.compile(lambda: attend(q).to_local(), fullgraph=True, backend="aot_eager", disable=not compiled)
         assert calls_served(run) == 0
+        assert compiled or calls_served(lambda: torch.func.grad(lambda x: attend(x).sum())(q).to_local()) == 0
     finally:
         distributed.destroy_process_group()
 

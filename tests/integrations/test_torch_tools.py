@@ -32,9 +32,11 @@ def dual(function, x):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
 
 
-def penalty(function, x):
-    (first,) = torch.autograd.grad(function(x.requires_grad_()), x, create_graph=True)
-    return torch.autograd.grad(first.square().sum(), x)
+def penalty(function, x, order=2):
+    loss = function(x.requires_grad_())
+    for _ in range(order - 1):
+        loss = torch.autograd.grad(loss, x, create_graph=True)[0].sin().sum()
+    return torch.autograd.grad(loss, x)
 
 
 def batched_gradients(function, x):
@@ -56,6 +58,8 @@ TOOLS = {
     "jacfwd": lambda f, x: jacfwd(f)(x),
     "hessian": lambda f, x: hessian(f)(x),
     "gradient penalty": penalty,
+    "third derivative": partial(penalty, order=3),
+    "functionalize": lambda f, x: torch.func.functionalize(grad(f))(x),
     "gradient of a tangent": lambda f, x: torch.autograd.grad(jvp(f, (x.requires_grad_(),), (x.cos(),))[1], x),
     "vmap then backward": lambda f, x: torch.autograd.grad(vmap(f)(samples(x.requires_grad_())).square().sum(), x),
     "batched gradients": batched_gradients,
@@ -101,6 +105,15 @@ def test_a_tool_gives_what_it_gives_with_torchs_math_kernel(tool, door):
 @pytest.mark.parametrize(("tool", "door"), [*((tool, "drop-in") for tool in COMPILED), ("vmap(grad)", "install")])
 def test_a_transform_compiles(tool, door):
     assert_like_torch(door, partial(COMPILED[tool], wrap=compiled), partial(COMPILED[tool], wrap=lambda f: f))
+
+
+def test_dropout_keeps_the_derivatives_that_torchs_math_kernel_would_give(stage, device):
+    stage.add_backend("other", dropout="exact")
+    x = torch.randn(2, 5, 8, device=device)  # no fused kernel takes three axes
+    attnhub.install()
+    with attnhub.record() as decisions:
+        (second,) = penalty(lambda x: torch_sdpa(x, x, x, dropout_p=0.5).sum(), x)
+    assert [each.forward.startswith(("triton", "sdpa-chunked")) for each in decisions] == [True] and second.any()
 
 
 def flops(run):

@@ -27,6 +27,12 @@ def test_ci_runs_the_readmes_test_command():
     assert command in (ROOT / "README.md").read_text() and command in (ROOT / ".ci" / "run").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_the_derivatives_benchmark_compares_equal_tangents():
+    rows = load("benchmarks/derivatives.py")["main"](["--tokens", "32", "--heads", "1", "--dims", "16"])
+    assert [row["difference"] < 2**-6 and row["ms"].keys() == {"attnhub", "math"} for row in rows] == [True, True]
+
+
 def test_packed_finetuning_learns():
     losses = load("examples/packed_finetuning.py")["main"](["--tiny", "--steps", "12", "--learning-rate", "3e-3"])
     assert losses[-1] < losses[0] / 2

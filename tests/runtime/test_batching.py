@@ -102,6 +102,13 @@ def test_dropout_follows_the_randomness_and_keeps_its_mask(randomness):
     assert_close(v.grad, torch.einsum("nbqhk,nbqhd->nbkhd", weights, d_out))
 
 
+def test_a_map_over_no_samples_gives_empty_results():
+    x = torch.randn(0, 1, 4, 2, 8)
+    for rate in 0.0, 0.5:
+        gradient = grad(lambda x, rate=rate: attnhub.attention(x, x, x, dropout_p=rate).sum())
+        assert vmap(gradient, randomness="different")(x).shape == x.shape
+
+
 def test_a_detached_lse_stays_detached():
     x = torch.randn(3, 4, 2, 8, requires_grad=True)
     attend = vmap(lambda x: attnhub.varlen_attention(x, x, x, *[ints(0, 4)] * 2, 4, 4, return_lse="detached"))

@@ -12,11 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import attnhub
-from attnhub.backends.chunked import blocks
+from attnhub.api.explain import checked_call
+from attnhub.backends.chunked import blocks, derivatives
+from attnhub.call.tangents import Tangents
 from attnhub.conformance.case import Case
 from attnhub.conformance.oracle import reference
-from tests.support.derivatives import Differentiated, assert_as_accurate, doubled
-from tests.support.helpers import BACKENDS, ON_CPU, is_interpreted, only, qkv
+from attnhub.runtime import higher_derivatives
+from tests.support.derivatives import Differentiated, assert_as_accurate, doubled, without_nan
+from tests.support.helpers import BACKENDS, ON_CPU, exhaustive_unless, is_interpreted, only, qkv
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 
@@ -28,6 +31,7 @@ CASES = {
     "features": replace(SMALL, **FEATURES, bias="hqk"),
     "masks": replace(SMALL, mask="bqk", key_range=True, bias="bk", scale=-0.7),
     "empty rows": replace(SMALL, keys=(3, 3), causal=True, strides="bhsd"),
+    "dropout": replace(SMALL, dropout_p=0.3, softcap=2.0, sinks=True, bias="k"),
     "packed": PACKED,
     "packed features": replace(PACKED, **FEATURES),
 }
@@ -56,10 +60,9 @@ def second_derivatives(function, primals, first, second):
 
 
 def assert_like_the_oracle(case):
-    """Only attnhub gets NaN in the padding, which the second derivatives of the oracle's own operators would spread."""
     call = Differentiated(case)
     arguments = call.primals, call.directions(), call.directions()
-    finite = [tuple(x.nan_to_num(0, 0, -torch.inf) for x in each) for each in arguments]
+    finite = map(without_nan, arguments)
     assert_close(second_derivatives(call.ours, *arguments), second_derivatives(call.oracle, *finite))
 
 
@@ -78,7 +81,7 @@ def test_derivatives_add_up_over_blocks(call, monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [CASES["features"], CASES["packed features"], replace(SMALL, dropout_p=0.3, softcap=2.0, sinks=True, bias="k")],
+    [CASES["features"], CASES["packed features"], exhaustive_unless(False, CASES["dropout"])],
     ids=["dense", "packed", "dropout"],
 )
 def test_gradcheck_and_gradgradcheck_pass(case):
@@ -144,7 +147,6 @@ TOOLS = {
     "jacfwd(jacfwd)": lambda f: jacfwd(jacfwd(f)),
     "linearize": lambda f: lambda x: torch.func.linearize(f, x)[1](x.cos()),
     "functional.hessian": lambda f: partial(torch.autograd.functional.hessian, f, vectorize=True),
-    "functional.hvp": lambda f: lambda x: torch.autograd.functional.hvp(f, x, x.cos()),
     "functional.jvp": lambda f: lambda x: torch.autograd.functional.jvp(f, x, x.cos()),
     "checkpoint": penalty_under_checkpoint,
     "dual tensors": through_a_dual,
@@ -165,15 +167,14 @@ def test_any_backend_may_run_the_forward_pass(backend):
     call.keywords["return_lse"] = "detached"
     arguments = call.primals, call.directions(), call.directions()
 
-    def derivatives(function, *arguments):
+    def differentiated(function, *arguments):
         return second_derivatives(lambda *primals: function(*primals)[:1], *arguments)
 
     with attnhub.record() as decisions:
-        found = derivatives(call.ours, *arguments)
+        found = differentiated(call.ours, *arguments)
     assert {decision.forward for decision in decisions} == {backend.split(",")[0]}
-    assert_as_accurate(
-        found, derivatives(call.oracle, *arguments), derivatives(call.oracle, *map(doubled, arguments)), 3
-    )
+    plain, truth = differentiated(call.oracle, *arguments), differentiated(call.oracle, *map(doubled, arguments))
+    assert_as_accurate(found, plain, truth, 3)
 
 
 def test_rows_with_a_huge_lse_keep_their_derivatives():
@@ -220,10 +221,6 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_no_pass_makes_a_tensor_that_grows_with_the_square_of_the_length(monkeypatch):
-    from attnhub.api.explain import checked_call
-    from attnhub.backends.chunked import derivatives
-    from attnhub.call.tangents import Tangents
-
     monkeypatch.setattr(blocks, "_CPU_BLOCK", 2**14)
     q, k, v = qkv(1, 384, 1, 4)
     (problem, tensors, _), direction = checked_call(q, k, v, {"softcap": 5.0}), Tangents(q, k, v)
@@ -233,12 +230,41 @@ def test_no_pass_makes_a_tensor_that_grows_with_the_square_of_the_length(monkeyp
     assert largest.elements == 2**14
 
 
-@pytest.mark.parametrize("outer", [grad, jacfwd])
-@pytest.mark.parametrize("inner", [grad, jacfwd])
-def test_a_third_derivative_raises(outer, inner):
+@pytest.mark.parametrize("modes", ["fff", "rrr", "frf", "rfr", exhaustive_unless(False, "rrrr")])
+def test_higher_derivatives_of_what_sdpa_computes_equal_the_oracles(modes):
+    case = replace(
+        SMALL, keys=(4, 4), causal=True, window=(2, 0), bias="hqk", mask="bqk", key_range=True, dropout_p=0.3
+    )
+    call = Differentiated(case)
+    directions = [call.directions() for _ in modes]
+
+    def along(function, mode, direction):
+        def reverse(*primals):
+            gradients = grad(function, tuple(range(len(primals))))(*primals)
+            return sum((x * t).sum() for x, t in zip(gradients, without_nan(direction), strict=True))
+
+        return reverse if mode == "r" else lambda *primals: jvp(function, primals, direction)[1]
+
+    def derivative(function, prepare):
+        function = loss_of(function)
+        for mode, direction in zip(modes, directions, strict=True):
+            function = along(function, mode, prepare(direction))
+        return function(*prepare(call.primals))
+
+    assert_close(derivative(call.ours, tuple), derivative(call.oracle, without_nan))
+
+
+def test_a_product_with_the_hessian_takes_no_third_derivative(monkeypatch):
+    monkeypatch.setattr(higher_derivatives, "differentiate", None)
+    x = torch.randn(1, 3, 2, 2, dtype=torch.float64)
+    assert_close(*(torch.autograd.functional.hvp(squared(f), x, x) for f in (attnhub.attention, dense_attention)))
+
+
+@pytest.mark.parametrize("mode", [grad, jacfwd])
+def test_other_third_derivatives_raise(mode):
     q, k, v = qkv(1, 3, 1, 2)
     with pytest.raises(NotImplementedError, match="no third derivative"):
-        outer(inner(inner(lambda x: attnhub.attention(q * x, k, v).sum())))(torch.tensor(1.0))
+        mode(mode(mode(lambda x: attnhub.attention(q * x, k, v, softcap=2.0).sum())))(torch.tensor(1.0))
 
 
 @pytest.mark.parametrize("kind", ["exact", "seeded"])

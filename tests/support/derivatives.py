@@ -3,8 +3,11 @@
 import torch
 
 from attnhub.api.explain import function_for
+from attnhub.backends.support import dropout
+from attnhub.call.inputs import Tensors
 from attnhub.conformance.case import Inputs
 from attnhub.conformance.oracle import reference
+from attnhub.runtime import ops
 from tests.support.helpers import DEVICE
 
 
@@ -16,6 +19,7 @@ class Differentiated:
         self.names = [name for name in ("bias", "sinks") if name in inputs.keywords]
         self.primals = inputs.q, inputs.k, inputs.v, *(inputs.keywords[name] for name in self.names)
         self.keywords = inputs.keywords | {"return_lse": True, "backend": backend}
+        self._keeps = self._dropout_mask(case) if case.dropout_p else None
 
     def directions(self):
         randoms = (self.inputs.random(*x.shape, dtype=x.dtype) for x in self.primals)
@@ -29,11 +33,25 @@ class Differentiated:
         return _finite(*function_for(keywords)(q, k, v, **keywords))
 
     def oracle(self, q, k, v, *others):
-        return _finite(*reference(q, k, v, **self.keywords | dict(zip(self.names, others, strict=True))))
+        keywords = self.keywords | dict(zip(self.names, others, strict=True))
+        factors = None if self._keeps is None else self._keeps.to(q.dtype) / (1 - keywords["dropout_p"])
+        return _finite(*reference(q, k, v, factors, **keywords))
+
+    def _dropout_mask(self, case):
+        """The one that `ours` draws in a dense call."""
+        torch.manual_seed(0)
+        seed, sizes = ops.seeded(Tensors(*self.primals[:3])).seed, (case.heads, case.queries[0], self.inputs.k.shape[1])
+        ranges = (torch.arange(size, dtype=torch.int32, device=seed.device) for size in (self.inputs.batch, *sizes))
+        return dropout.keeps(seed, case.dropout_p, *torch.meshgrid(*ranges, indexing="ij"))
 
 
 def _finite(out, lse):
     return out, lse.masked_fill(lse == -torch.inf, 0)
+
+
+def without_nan(tensors):
+    """For the oracle, since the derivatives of its own operators would spread NaN from the padding."""
+    return tuple(x.nan_to_num(0, 0, -torch.inf) for x in tensors)
 
 
 def doubled(tensors):

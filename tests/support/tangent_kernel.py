@@ -15,7 +15,7 @@ from attnhub.backends.common.tiles import family_of
 from attnhub.backends.triton.tangent import tangent
 from attnhub.call.tangents import Tangents
 from attnhub.plugin import Backend, Forward
-from tests.support import compile_ahead, variants
+from tests.support import compile_ahead, stub_launches, variants
 
 
 class TangentOnly(Backend):
@@ -35,8 +35,8 @@ class TangentOnly(Backend):
         return Forward(*tangent(self._family, problem, tensors, saved, Tangents(*direction)))
 
 
-def _in_place_of_the_backend():
-    return mock.patch.object(compile_ahead, "make_backend", lambda _, architecture: TangentOnly(architecture))
+def _in_place_of_the_backend(module=compile_ahead):
+    return mock.patch.object(module, "make_backend", lambda _, architecture: TangentOnly(architecture))
 
 
 def build(architecture, case):
@@ -59,6 +59,11 @@ def builds_of_each_variant(case, sizes, layouts):
         for seed in range(sizes):
             variants._run(backend.prepare, _inferring(case), seed, layouts)
     return variants._builds_by_key(noted)["tangent_kernel"]
+
+
+def first_and_second_launches(case):
+    with _in_place_of_the_backend(stub_launches):
+        return stub_launches.first_and_second_launches("triton-cuda", _inferring(case))
 
 
 def _inferring(case):
