@@ -94,6 +94,12 @@ def has_usual_scale(problem: Problem) -> bool:
     return TINY < problem.scale < HUGE
 
 
+def has_long_mask(problem: Problem) -> bool:
+    """Whether finding the empty tiles of a mask tensor is worth its launches. The bounds are estimates, not timed."""
+    scores = problem.batch * problem.heads * problem.seq_q * problem.seq_k
+    return problem.mask_shape is not None and min(problem.seq_q, problem.seq_k) >= 512 and scores >= 2**26
+
+
 def open_if_wide(distance: int | None, length: int) -> int | None:
     """One side of a window, or None if it hides nothing."""
     return None if distance is None or distance >= length - 1 else distance

@@ -170,5 +170,5 @@ def hide_masked(
 ) -> tl.tensor:  # fmt: skip
     """Put `value` into a tile wherever the block mask hides the key. That is right for a tile of any kind."""
     if F.mask_mod is not None:
-        x = tl.where(F.mask_mod(0.0, head.batch, head.index, q0 + queries, k0 + keys, F.mask_values), x, value)
+        x = tl.where(F.mask_mod(head.batch, head.index, q0, k0, queries, keys, F.mask_values), x, value)
     return x

@@ -2,16 +2,19 @@
 
 import torch
 import triton
+from torch import Tensor
 
-from attnhub.plugin import Backend, Found, Problem
+from attnhub.call.problem import has_long_mask
+from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 from attnhub.registry.targets import target_of
 
 from ..common.preparing import PreparingBackend
-from ..common.tiles import family_of
+from ..common.tiles import Family, family_of
 from ..common.toolchain import require_triton
 from .backward import backward
 from .decode import decode
 from .forward import forward
+from .mask_bits import BITS, pack
 from .prepared import Prepared
 
 
@@ -31,7 +34,7 @@ class TritonCuda(PreparingBackend):
         self.family, self.num_sms = family_of(architecture), num_sms
 
     def prepare(self, problem: Problem) -> Backend:
-        return _Passes(problem, self.family, self.num_sms)
+        return (_MaskedPasses if problem.mask_shape else _Passes)(problem, self.family, self.num_sms)
 
 
 class TritonRocm(TritonCuda):
@@ -42,3 +45,28 @@ class _Passes(Prepared, Backend):
     forward = forward
     backward = backward
     cache = decode
+
+
+class _MaskedPasses(Backend):
+    """The passes of a call with a mask tensor. A long one runs as a block mask."""
+
+    def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
+        self._with_bytes, self._with_bits = (_Passes(each, family, num_sms) for each in (problem, _with_bits(problem)))
+
+    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
+        return forward(*self._call(problem, tensors, by_keys=False))
+
+    def backward(
+        self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
+    ) -> Gradients:
+        return backward(*self._call(problem, tensors, by_keys=True), saved, d_out, d_lse)
+
+    def _call(self, problem: Problem, tensors: Tensors, by_keys: bool) -> tuple[Prepared, Problem, Tensors]:
+        if tensors.mask is None or not has_long_mask(problem):
+            return self._with_bytes, problem, tensors
+        bits = pack(self._with_bits.launcher, problem, tensors.mask, by_keys)
+        return self._with_bits, _with_bits(problem), tensors._replace(mask=None, block_mask=bits)
+
+
+def _with_bits(problem: Problem) -> Problem:
+    return problem._replace(mask_shape=None, block_mask=BITS)

@@ -1,4 +1,4 @@
-"""From a program to a Triton function of (score, b, h, i, j, C), and from a Function to that tuple C.
+"""From a program to a Triton function, and from a Function to the tuple C that it takes last.
 
 C holds the integers, the floats, the reciprocals of the divisors, and each tensor followed by its sizes and strides. In
 a backward pass the gradients of the tensors come last. No value in it decides which binary runs, save the dtypes and
@@ -21,7 +21,7 @@ from attnhub.functions.derivatives import with_derivatives
 from attnhub.functions.program import INPUTS, Function, Program, parse
 
 from ..common import scores
-from . import function_steps
+from . import function_steps, mask_bits
 from .function_steps import encode, reciprocal
 
 _TYPES = {"bool": "tl.int1", "int": "tl.int32", "long": "tl.int64", "float": "tl.float32"}
@@ -62,8 +62,13 @@ def _divisors(text: str) -> dict[int, int]:
 
 @functools.lru_cache(maxsize=1024)
 def mask_function(text: str) -> Any:
+    """It takes a tile's corner and the indices within it, as `modify_scores` does."""
+    parameters = "b, h, q0, k0, queries, keys, C"
+    if text == mask_bits.BITS:
+        return _compiled(parameters, [f"return mask_bits.is_kept_in({parameters})"])
     program = parse(text)
-    return _compiled("", [*_Writer(text, program).lines(), f"return v{program.results[0]}"])
+    lines = "i, j = q0 + queries, k0 + keys", *_Writer(text, program).lines(), f"return v{program.results[0]}"
+    return _compiled(parameters, lines)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,7 +79,7 @@ def score_function(text: str) -> Any:
     lines = list(writer.lines())
     for at, derivative in zip(parse(text).learned(), by_loads, strict=True):
         lines += "if d_new is not None:", f"    {writer.gradient(at, derivative)}"
-    return _compiled(", d_new=None", [*lines, f"return v{new}, v{slope}"])
+    return _compiled("score, b, h, i, j, C, d_new=None", [*lines, f"return v{new}, v{slope}"])
 
 
 class _Writer:
@@ -146,15 +151,15 @@ class _Writer:
 
 @functools.cache
 def _library_source() -> str:
-    return inspect.getsource(function_steps) + inspect.getsource(scores)
+    return "".join(map(inspect.getsource, (function_steps, mask_bits, scores)))
 
 
-def _compiled(parameters: str, lines: list[str]) -> Any:
+def _compiled(parameters: str, lines: Sequence[str]) -> Any:
     # Triton's cache on disk knows a function in a tuple by its name alone, so that covers all that it calls.
     name = "f" + hashlib.sha256((repr(lines) + _library_source()).encode()).hexdigest()[:24]
-    source = f"@triton.jit\ndef {name}(score, b, h, i, j, C{parameters}):\n" + "".join(f"    {x}\n" for x in lines)
+    source = f"@triton.jit\ndef {name}({parameters}):\n" + "".join(f"    {x}\n" for x in lines)
     file = f"attnhub-{name}"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where Triton reads it
-    scope = {"triton": triton, "tl": tl, "steps": function_steps, "__name__": __name__}
+    scope = {"triton": triton, "tl": tl, "steps": function_steps, "mask_bits": mask_bits, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     return tl.constexpr(scope[name])

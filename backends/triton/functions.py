@@ -11,6 +11,7 @@ from ..common.direct_launch import traits
 from ..common.features import FeatureBinder, Features
 from ..common.tiles import Family
 from .codegen import mask_function, score_function, values_of
+from .mask_bits import MaskBits
 
 
 class FunctionBinder(FeatureBinder):
@@ -28,9 +29,10 @@ class FunctionBinder(FeatureBinder):
         return self._with_values(*super().bind_cache(tensors), tensors.score_mod, None)
 
     def _with_values(self, features: Features, variant: Hashable, score: Any, mask: Any) -> tuple[Features, Hashable]:
-        values = score and values_of(score), mask and values_of(mask.function)
-        features = features._replace(**self._programs, score_values=values[0], mask_values=values[1])
-        return features, (variant, _tensor_traits(values[0] or ()), _tensor_traits(values[1] or ()))
+        of_score = score and values_of(score)
+        of_mask = mask and (mask.values if type(mask) is MaskBits else values_of(mask.function))
+        features = features._replace(**self._programs, score_values=of_score, mask_values=of_mask)
+        return features, (variant, _tensor_traits(of_score or ()), _tensor_traits(of_mask or ()))
 
 
 def with_gradients(features: Features, tensors: Tensors, gradients: Sequence[Tensor | None]) -> Features:

@@ -25,7 +25,7 @@ def summarize_kernel(
     i = tl.minimum(row % rows * _BLOCK + tl.arange(0, _BLOCK), seq_q - 1)[:, None]
     for column in range(first, tl.minimum(first + STEPS, columns)):
         j = tl.minimum(column * _BLOCK + tl.arange(0, _BLOCK), seq_k - 1)[None, :]
-        is_kept = MASK(0.0, row // rows // heads, row // rows % heads, i, j, values)
+        is_kept = MASK(row // rows // heads, row // rows % heads, 0, 0, i, j, values)
         kept = tl.sum(is_kept.to(tl.int32) + tl.zeros([_BLOCK, _BLOCK], tl.int32))
         summary = tl.where(kept > 0, _KEEPS, 0) | tl.where(kept < _BLOCK * _BLOCK, _HIDES, 0)
         tl.store(Blocks + (row.to(tl.int64) * columns + column), summary.to(tl.uint8))

@@ -17,6 +17,7 @@ STEP = Case("cache", heads=8, kv_heads=2, dim=128, causal=True, append=True)
 PAGED = replace(STEP, page_size=16, rotary="halves", cache_starts=True, alibi="h", sinks=True)
 
 TRAINING = {"forward_kernel", "merge_kernel", "dq_kernel", "dkv_kernel", "sum_splits_kernel"}
+PACKING = {"pack_kernel", "list_tiles_kernel"}
 DECODING = {"append_kernel", "decode_kernel", "merge_kernel"}
 NARROW = {"forward_kernel", "preprocess_kernel", "backward_kernel", "postprocess_kernel"}
 WIDE = {"forward_kernel", "preprocess_kernel", "wide_queries_kernel", "wide_keys_kernel"}
@@ -25,7 +26,7 @@ CASES = {
     "plain": ("triton-cuda", Case(heads=1, dim=32, dim_v=24, scale=0.3), TRAINING),
     "float32": ("triton-cuda", replace(GQA, dtype=torch.float32), TRAINING),
     "featured": ("triton-cuda", replace(FEATURED, dropout_p=0.1), TRAINING - {"merge_kernel"}),
-    "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | {"bias_gradient_kernel"}),
+    "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | PACKING | {"bias_gradient_kernel"}),
     "functions": (
         "triton-cuda", replace(GQA, block_mask="tiles", score_mod="gated"), TRAINING | {"list_tiles_kernel"},
     ),

@@ -25,6 +25,14 @@ def test_training_and_preparing_compile(compiler, architecture):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_86", "gfx942"])
+def test_a_long_mask_tensor_compiles(compiler, architecture):
+    kernels = compiler(compile_ahead.build, portable_backend(architecture), architecture, *VARIANTS["long_mask"])
+    assert {k["kernel"] for k in kernels} >= {"pack_kernel", "list_tiles_kernel", "forward_kernel", "dkv_kernel"}
+    assert [k for k in kernels if k["shared"] > SHARED_MEMORY[architecture] * 1024] == []
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("case", "dim"), [(MASKED, 128), (SCORED, 64)])
 def test_a_function_leaves_one_softmax_and_overlapping_products(compiler, case, dim):
     assert compiler(compile_ahead.forward_flaws, replace(case, dim=dim)) == (False, 2)  # a maximum and a sum

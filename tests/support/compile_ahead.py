@@ -56,6 +56,7 @@ VARIANTS = {
     "packed": [replace(_BANDED, call="packed", deterministic=True)],
     "deterministic": [replace(_BARE, deterministic=True)],
     "masked": [replace(_BARE, causal=False, block_mask="documents")],
+    "long_mask": [replace(_BARE, queries=(4096,), mask="qk")],
     "scored": [replace(_BARE, score_mod="table"), replace(_STEP, score_mod="table")],
     "functions": [replace(_BANDED, key_range=True, dropout_p=0.1, bias="hqk", block_mask="holes", score_mod="gated")],
 }
@@ -209,7 +210,7 @@ def forward_flaws(case):
     """Of the portable forward kernel on Hopper: whether its products are serialised, and its reductions of a tile."""
     with compiling_for("sm_90") as built:
         launch_case(make_backend("triton-cuda", "sm_90"), case, backward=False)
-    [kernel] = built
+    [kernel] = [each for each in built if each.name == "forward_kernel"]
     return is_serialised(kernel), kernel.asm["ttgir"].count('"tt.reduce"')
 
 
