@@ -138,6 +138,7 @@ class BackendSpec(Data):
     outranks: tuple[str, ...] = ()
     plan_ms: float = Field(0.0, ge=0)
     copies_strided: bool = False
+    skips_tiles: bool = False
     new_shape_us: float = Field(0.0, ge=0)
     interpretable: bool = False
     fallback: bool = False

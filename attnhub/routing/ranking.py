@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from attnhub.call.inputs import CallKind
-from attnhub.call.problem import Problem, largest_in_bucket
+from attnhub.call.problem import Problem, has_long_mask, largest_in_bucket
 from attnhub.registry.probing import runs_on
 from attnhub.registry.schema import BackendSpec, matches
 from attnhub.registry.specs import fallback, registry
@@ -17,6 +17,7 @@ from attnhub.routing.tables import measurements_for
 _AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
 _NEW_SHAPE_SHARE = 1 / 2  # of calls: the worst loss is then the same whether shapes always repeat or never do
+_MASK_DENSITY = 1 / 2  # the share of a mask tensor's tiles that is taken to be live, since reading it would wait
 
 
 class Ranking(NamedTuple):
@@ -75,6 +76,8 @@ def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem:
     (device, host), spec = estimate, registry().specs[name]
     if pass_ == "forward":
         host += _NEW_SHAPE_SHARE * spec.new_shape_us
+    if spec.skips_tiles and has_long_mask(problem):  # the tables' masks are random, and so have no empty tile
+        device *= _MASK_DENSITY
     if problem.strided and spec.copies_strided:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
     copies = _padding_copies(spec, pass_, problem)

@@ -342,6 +342,12 @@ class TestShippedTable:
         decision = attnhub.explain(*meta_qkv(1, 4096, 32, dim, grad=True), causal=True, softcap=50.0, gpu="h100")
         assert {decision.forward, decision.backward} <= measured and decision.basis == "measured"
 
+    @pytest.mark.parametrize(("seq", "dim"), [(8192, 128), (8192, 256), (16384, 64), (24576, 128)])
+    def test_a_long_mask_tensor_goes_to_the_kernels_that_skip_its_tiles(self, seq, dim):
+        mask = torch.empty(1, 1, seq, seq, dtype=torch.bool, device="meta")
+        decision = attnhub.explain(*meta_qkv(1, seq, 12, dim, grad=True), mask=mask, gpu="h100")
+        assert (decision.forward, decision.backward) == ("triton-cuda",) * 2
+
     def test_the_unseen_shapes_are_unseen(self):
         seen = {*default_grid(), *load_suite(None, torch.device("cuda"), []).values()}
         unseen = load_suite(ROOT / "benchmarks" / "unseen-shapes.toml", CPU, [])
