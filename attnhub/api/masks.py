@@ -9,7 +9,7 @@ from torch import Tensor
 from attnhub.api.attention import attention
 from attnhub.call import check_scalars, check_tensors
 from attnhub.functions.block_mask import BlockMask, summarize_cells
-from attnhub.functions.program import Function
+from attnhub.functions.program import Function, without_repeats
 from attnhub.functions.tracing import trace_mask
 from attnhub.runtime.function_ops import summarize
 
@@ -108,18 +108,11 @@ def _is_flex_mask(x: Any) -> bool:
     return hasattr(x, "kv_indices")  # importing its class would import the compiler
 
 
-def _without_repeats(x: Tensor) -> Tensor:
-    for axis in range(x.ndim):
-        x = x.narrow(axis, 0, 1) if x.stride(axis) == 0 and x.shape[axis] > 1 else x
-    return x
-
-
 def _frozen(function: Function, device: torch.device) -> Function:
     """With its own tensors. Otherwise a write to one would change the mask in its partial blocks alone."""
     for x in function.tensors:
         check_tensors.tensor("a tensor that the mask function reads", x, None)
-    tensors = [_without_repeats(x).to(device, copy=True).expand(x.shape) for x in function.tensors]
-    return Function(function.text, tuple(tensors), function.integers, function.floats, function.limits)
+    return function.copied_to(device)
 
 
 def _from_function(source: Callable[..., Any], shape: Shape, device: torch.device | None) -> BlockMask:
@@ -144,7 +137,7 @@ def _from_tensor(source: Tensor, shape: Shape | None, size: int) -> BlockMask:
                 f"for the shape {shape} and block_size {size}, each axis of source must be that of {counts} or 1, but "
                 f"its shape is {tuple(source.shape)}"
             )
-    cells = _without_repeats(source)
+    cells = without_repeats(source)
     cells = cells.expand(-1, -1, counts[2], counts[3])
     function = trace_mask(lambda b, h, i, j: _cell_at(cells, (size, size), b, h, i, j), cells.device)[0]
     if size == 1:

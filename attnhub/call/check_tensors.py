@@ -104,7 +104,7 @@ def bias(name: str, value: Any, context: Context) -> None:
 
 def block_mask(name: str, value: Any, context: Context) -> None:
     if value.device != context.device:
-        raise ValueError(f"mask is on {value.device}, but q is on {context.device}: give block_mask that device")
+        raise ValueError(f"mask is on {value.device}, but q is on {context.device}: move it with mask.to()")
 
 
 def function(name: str, value: Any, context: Context) -> None:

@@ -50,6 +50,12 @@ class BlockMask:
         """The share of the blocks that are not empty. On a GPU, reading it waits."""
         return int((self.blocks != EMPTY).sum()) / max(self.blocks.numel(), 1)
 
+    def to(self, device: Any) -> "BlockMask":
+        blocks = self.blocks.to(device)
+        if blocks.device == self.device:
+            return self
+        return BlockMask(self.shape, self.function.copied_to(blocks.device), blocks, self.broadcasts)
+
     def to_dense(self) -> Tensor:
         """The mask as a boolean tensor of its `shape`."""
         return self.part(*(slice(0, size) for size in self.shape)).contiguous()
@@ -72,13 +78,14 @@ class BlockMask:
 
     def plot(self, batch: int = 0, head: int = 0, axes: Any = None) -> Any:
         """The same with matplotlib, on these axes or new ones, which it returns. Partial blocks are grey."""
-        from matplotlib import pyplot
+        if axes is None:
+            from matplotlib import pyplot
 
-        axes = axes or pyplot.subplots()[1]
+            axes = pyplot.subplots()[1]
         blocks = self._blocks_of(batch, head)
         shades = (blocks != EMPTY).float() + (blocks == FULL)
         extent = 0, shades.shape[1] * BLOCK, shades.shape[0] * BLOCK, 0
-        axes.imshow(shades, cmap="Greys", vmin=0, vmax=2, extent=extent, interpolation="nearest")
+        axes.imshow(shades.numpy(), cmap="Greys", vmin=0, vmax=2, extent=extent, interpolation="nearest")
         axes.set(xlim=(0, self.shape[3]), ylim=(self.shape[2], 0), xlabel="key", ylabel="query", title=repr(self))
         return axes
 

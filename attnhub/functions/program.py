@@ -7,6 +7,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Kind = Literal["bool", "int", "long", "float"]  # 1, 32 and 64 bits, and the dtype of the softmax
@@ -73,6 +74,10 @@ class Function:
                     f"{sizes[axis] - 1}"
                 )
 
+    def copied_to(self, device: torch.device) -> "Function":
+        tensors = [without_repeats(x).to(device, copy=True).expand(x.shape) for x in self.tensors]
+        return Function(self.text, tuple(tensors), self.integers, self.floats, self.limits)
+
     @property
     def plan_key(self) -> tuple[Any, ...]:
         return self.text, *[(type(x), x.device, x.layout) for x in self.tensors]
@@ -86,3 +91,10 @@ def parse(text: str) -> Program:
         op, kind, value, *operands = line.split()
         nodes.append(Node(op, KINDS[KINDS.index(kind)], int(value), tuple(map(int, operands))))
     return Program(tuple(nodes), (len(nodes) - 1,))
+
+
+def without_repeats(x: Tensor) -> Tensor:
+    """With each expanded axis cut back to size 1."""
+    for axis in range(x.ndim):
+        x = x.narrow(axis, 0, 1) if x.stride(axis) == 0 and x.shape[axis] > 1 else x
+    return x

@@ -87,6 +87,31 @@ def test_a_mask_stays_as_it_was_made():
         assert_is(mask, truth)
 
 
+def test_a_mask_moves_with_what_it_reads():
+    mask = attnhub.block_mask(torch.ones(1, 1, 1, 200, dtype=torch.bool), SHAPE)
+    assert mask.to("cpu") is mask
+    assert {(x.device.type, x.stride(2)) for x in mask.to("meta").function.tensors} == {("meta", 0)}
+    assert mask.to("meta").blocks.is_meta
+
+
+def test_a_mask_prints_its_density_and_its_blocks():
+    mask = attnhub.block_mask(lambda b, h, i, j: j <= i + 64 * h, (1, 2, 128, 192), device=DEVICE)
+    assert str(mask) == "BlockMask(shape=(1, 2, 128, 192), density=66.7%)\n++....\n##++.."
+    assert mask.draw(head=1) == "##++..\n####++"
+
+
+def test_a_long_mask_is_drawn_in_larger_squares():
+    rows = attnhub.block_mask(torch.eye(40).bool()[None, None], block_size=64).draw().splitlines()
+    assert rows == [".." * at + "++" + ".." * (19 - at) for at in range(20)]
+
+
+def test_a_mask_plots_its_blocks():
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    assert attnhub.block_mask(causal, (1, 1, 100, 150), device=DEVICE).plot(axes=axes) is axes
+    assert axes.images[0].get_array().tolist() == [[1, 0, 0], [2, 1, 0]]
+    assert (axes.get_xlim(), axes.get_ylim()) == ((0, 150), (100, 0))
+
+
 def test_preparing_holds_nothing_the_size_of_the_scores():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         mask = attnhub.block_mask(causal, (1, 1, 4096, 4096), device="cpu")
