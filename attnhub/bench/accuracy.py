@@ -1,6 +1,6 @@
 """The error of a large call against float64, on a sample that the oracle can afford."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -71,8 +71,9 @@ def sample_truth(problem: Problem, call: Call, d_out: Tensor | None) -> Sample |
     keywords = _keywords_of_sequence(problem, call.keywords, last, heads)
     k, v = (x[keys][None].double() if problem.page_size is None else x[:, :, -1:].double() for x in (k, v))
 
-    scores = {name: keywords[name][:, :, -_ROWS:] for name in {"bias", "mask"} & keywords.keys()}
-    out = reference(q[last_rows][None].double(), k, v, **keywords | scores)[0][0]
+    seq_q = len(q[queries])
+    of_last_rows = _at_rows(problem, keywords, slice(max(seq_q - _ROWS, 0), seq_q))
+    out = reference(q[last_rows][None].double(), k, v, **of_last_rows)[0][0].detach()
     if d_out is None:
         return Sample({"the output": Part(last_rows, out)})
     dq, dk, dv = _gradients(problem, q[queries][None].double(), k, v, d_out[queries][None].double(), keywords)
@@ -83,7 +84,9 @@ def sample_truth(problem: Problem, call: Call, d_out: Tensor | None) -> Sample |
 def _keywords_of_sequence(problem: Problem, given: dict[str, Any], sequence: int, heads: slice) -> dict[str, Any]:
     """Those of a call on one sequence and some heads. Unless the call is packed, the sequence is the last."""
     keywords = {name: x for name, x in given.items() if x is not None and not name.startswith(("cu_", "max_"))}
-    for name in {"bias", "mask"} & keywords.keys():
+    if problem.score_mod:
+        keywords["score_mod"] = _shifted(keywords["score_mod"], sequence, heads.start, 0)
+    for name in ({"bias"} if problem.block_mask else {"bias", "mask"}) & keywords.keys():
         x = keywords[name].detach()
         keywords[name] = x[(None,) * (4 - x.ndim)].expand(-1, problem.heads, problem.seq_q, -1)[-1:, heads]
     for name in {"alibi_slopes", "sinks"} & keywords.keys():
@@ -93,6 +96,23 @@ def _keywords_of_sequence(problem: Problem, given: dict[str, Any], sequence: int
     if "key_range" in keywords:
         keywords["key_range"] = [None if side is None else side[sequence:] for side in keywords["key_range"]]
     return keywords
+
+
+def _shifted(score_mod: Callable[..., Any], sequence: int, head: int, query: int) -> Callable[..., Any]:
+    """For a part of the call that starts at these."""
+    return lambda score, b, h, i, j: score_mod(score, b + sequence, h + head, i + query, j)
+
+
+def _at_rows(problem: Problem, keywords: dict[str, Any], rows: slice) -> dict[str, Any]:
+    """The sample's keywords, with the bias, the mask and the score function of these rows alone."""
+    found = {name: keywords[name][:, :, rows] for name in ("bias", "mask") if isinstance(keywords.get(name), Tensor)}
+    if problem.block_mask:
+        batch, heads, group = problem.batch, problem.heads, problem.heads // problem.kv_heads
+        spans = slice(batch - 1, batch), slice(heads - group, heads), rows, slice(0, problem.seq_k)
+        found["mask"] = keywords["mask"].part(*spans)
+    if problem.score_mod:
+        found["score_mod"] = _shifted(keywords["score_mod"], 0, 0, rows.start)
+    return keywords | found
 
 
 @torch.enable_grad()
@@ -105,7 +125,7 @@ def _gradients(
     totals = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     step = max(_ROWS, _SCORES_AT_ONCE // (heads * max(seq_k, 1)))
     for start in range(0, seq_q, step):
-        rows = slice(start, start + step)
+        rows = slice(start, min(start + step, seq_q))
         positions = torch.arange(seq_k - seq_q, seq_k, device=q.device)[rows]
         out = reference(q[:, rows], k, v, **_keywords_of_rows(problem, keywords, rows, positions, seq_k))[0]
         for total, part in zip(totals, torch.autograd.grad(out, (q, k, v), d_out[:, rows]), strict=True):
@@ -117,6 +137,7 @@ def _keywords_of_rows(
     problem: Problem, keywords: dict[str, Any], rows: slice, positions: Tensor, seq_k: int
 ) -> dict[str, Any]:
     """The oracle would take these rows for the last, so what depends on their positions becomes a mask and a bias."""
+    keywords = _at_rows(problem, keywords, rows)
     ahead = (torch.arange(seq_k, device=positions.device) - positions[:, None])[None, None]
     mask = torch.ones_like(ahead, dtype=torch.bool)
     if problem.left is not None:
@@ -124,8 +145,8 @@ def _keywords_of_rows(
     if problem.right is not None:
         mask &= ahead <= problem.right
     if "mask" in keywords:
-        mask = mask & keywords["mask"][:, :, rows]
-    bias = keywords["bias"][:, :, rows] if "bias" in keywords else None
+        mask = mask & keywords["mask"]
+    bias = keywords.get("bias")
     if "alibi_slopes" in keywords:
         alibi = -keywords["alibi_slopes"].double()[:, None, None] * ahead.abs()
         bias = alibi if bias is None else bias + alibi

@@ -10,6 +10,7 @@ from torch import Tensor
 from attnhub.bench.direct import MODULES, direct, vllm_fa3
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.problem import Problem
+from attnhub.functions.tracing import trace_mask
 from attnhub.integrations.redirection import pytorch_sdpa
 from attnhub.registry.workloads import Call
 
@@ -17,7 +18,7 @@ Attend = Callable[[], Tensor]
 
 
 def default_sdpa(problem: Problem, call: Call) -> Attend:
-    _refuse(problem, "packed", "softcap", "sinks", "paged", "deterministic", "key_range")
+    _refuse(problem, "packed", "softcap", "sinks", "paged", "deterministic", "key_range", "mask_mod", "score_mod")
     q, k, v, keywords = call
     if problem.call == "cache":
         lengths = torch.as_tensor(keywords["cache_lengths"]).unique().tolist()
@@ -66,8 +67,8 @@ def flex(problem: Problem, call: Call) -> Attend:
     q, k, v, keywords = call
     if not q.is_cuda:
         raise UnsupportedError("it is timed only on a GPU")
-    if problem.call == "packed" and (not problem.equal_lengths or problem.alibi):
-        raise UnsupportedError("it is timed on packed batches only for self-attention without ALiBi")
+    if problem.call == "packed" and (not problem.equal_lengths or problem.alibi or problem.score_mod):
+        raise UnsupportedError("it is timed on packed batches only for self-attention without ALiBi or score_mod")
     torch.compiler.reset()  # past a few recompiles it would quietly run unfused
     compiled: Callable[..., Any] = torch.compile(module.flex_attention, dynamic=False)
     batch, seq_q, seq_k = (1, len(q), len(k)) if q.ndim == 3 else (len(q), q.shape[1], k.shape[1])
@@ -82,6 +83,7 @@ def flex(problem: Problem, call: Call) -> Attend:
     left, right, softcap, shift = problem.left, problem.right, problem.softcap, seq_k - seq_q
     slopes = keywords["alibi_slopes"].expand(batch, -1) if problem.alibi else None
     bias, sinks = keywords.get("bias"), keywords.get("sinks")
+    mask_mod, score_mod = keywords.get("mask"), keywords.get("score_mod")
 
     def ahead(b: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return j - i - (shift if lengths is None else lengths[b] - seq_q)
@@ -92,6 +94,8 @@ def flex(problem: Problem, call: Call) -> Attend:
             visible = visible & (ahead(b, i, j) >= -left)
         if right is not None:
             visible = visible & (ahead(b, i, j) <= right)
+        if mask_mod is not None:
+            visible = visible & mask_mod(b, h, i, j)
         return visible if document is None else visible & (document[i] == document[j])
 
     def modify(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -103,14 +107,12 @@ def flex(problem: Problem, call: Call) -> Attend:
             score = (
                 score + bias[tuple(at if size > 1 else 0 for at, size in zip((b, h, i, j), bias.shape, strict=True))]
             )
-        return score
+        return score if score_mod is None else score_mod(score, b, h, i, j)
 
-    is_full = left is right is document is None and (lengths is None or bool((lengths == seq_k).all()))
-    blocks = (
-        None
-        if is_full
-        else module.create_block_mask(is_visible, None if lengths is None else batch, None, seq_q, seq_k, q.device)
-    )
+    is_full = left is right is document is mask_mod is None and (lengths is None or bool((lengths == seq_k).all()))
+    ignores_b, ignores_h = (lengths is None, True) if mask_mod is None else trace_mask(mask_mod, q.device)[1]
+    shape = None if ignores_b else batch, None if ignores_h else problem.heads, seq_q, seq_k
+    blocks = None if is_full else module.create_block_mask(is_visible, *shape, q.device)
 
     def attend() -> Tensor:
         out, extras = compiled(
@@ -129,7 +131,8 @@ def _refuse(problem: Problem, *lacks: str) -> None:
         "packed": problem.call == "packed" or problem.packed_queries, "softcap": problem.softcap,
         "sinks": problem.sinks, "paged": problem.page_size, "deterministic": problem.deterministic,
         "dropout": problem.dropout_p, "key_range": problem.key_range, "mask": problem.mask_shape,
-        "append": problem.appends, "cache_starts": problem.cache_starts,
+        "append": problem.appends, "cache_starts": problem.cache_starts, "mask_mod": problem.block_mask,
+        "score_mod": problem.score_mod,
     }  # fmt: skip
     if found := [name for name in (*lacks, "append", "cache_starts") if used[name]]:
         raise UnsupportedError(f"not timed with {found[0]}")

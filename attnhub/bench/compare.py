@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attnhub.api.explain import checked_call, function_for
+from attnhub.api.masks import block_mask
 from attnhub.bench import timing, work
 from attnhub.bench.accuracy import sample_truth
 from attnhub.bench.baselines import BASELINES, Attend
@@ -50,7 +51,9 @@ def worth_timing(names: list[str], device: torch.device) -> list[str]:
 
 
 def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> list[Measurement]:
-    call, leaves = _with_own_leaves(call, mode)
+    """The call's mask may be a function, which each contender prepares before it is timed."""
+    unprepared, leaves = _with_own_leaves(call, mode)
+    call = _with_prepared_mask(unprepared)
     device, problem = call.q.device, checked_call(*call)[0]
     d_out = torch.randn((*call.q.shape[:-1], problem.dim_v), dtype=problem.dtype, device=device) if leaves else None
     truth = sample_truth(problem, call, d_out)
@@ -61,7 +64,7 @@ def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> l
     for name in contenders:
         leaves_a_choice = name not in BASELINES and name not in registry().specs
         try:
-            attend = BASELINES[name](problem, call) if name in BASELINES else _through_hub(name, call)
+            attend = BASELINES[name](problem, unprepared) if name in BASELINES else _through_hub(name, call)
 
             def step(attend: Attend = attend) -> tuple[Tensor, tuple[Tensor, ...]]:
                 out = attend()
@@ -110,6 +113,14 @@ def measuring_on(device: torch.device) -> Iterator[None]:
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield
+
+
+def _with_prepared_mask(call: Call) -> Call:
+    q, k, _, keywords = call
+    if not callable(keywords.get("mask")):
+        return call
+    mask = block_mask(keywords["mask"], (len(q), q.shape[2], q.shape[1], k.shape[1]), device=q.device)
+    return call._replace(keywords=keywords | {"mask": mask})
 
 
 def _through_hub(name: str, call: Call) -> Attend:

@@ -26,7 +26,8 @@ VLLM_FA3 = "vllm.vllm_flash_attn:flash_attn_varlen_func"
 def direct(name: str, problem: Problem, call: Call) -> Callable[[], Tensor]:
     if problem.call == "dense" and not problem.sinks:
         raise UnsupportedError(f"{name} is the same call")
-    if problem.softcap or problem.alibi or problem.dropout_p or problem.deterministic or problem.appends:
+    changes_scores = problem.softcap or problem.alibi or problem.score_mod
+    if changes_scores or problem.dropout_p or problem.deterministic or problem.appends:
         raise UnsupportedError("it is timed only with causal masks, windows and sinks")
     Router(problem, target_of(call.q.device), exactly(name), {}).route()  # raises if it is missing, or would be wrong
     module, (q, k, v, given) = pkgutil.resolve_name(MODULES[name]), call
@@ -63,6 +64,8 @@ def vllm_fa3(problem: Problem, call: Call) -> Callable[[], Tensor]:
         raise UnsupportedError("it is timed only on dense calls with softcap or sinks")
     if problem.alibi or problem.dropout_p or problem.key_range or problem.bias_shape or problem.mask_shape:
         raise UnsupportedError("it has no ALiBi, dropout, key range, bias or mask")
+    if problem.block_mask or problem.score_mod:
+        raise UnsupportedError("it takes no mask function or score function")
     function, (q, k, v, given) = pkgutil.resolve_name(VLLM_FA3), call
     steps = torch.arange(problem.batch + 1, dtype=torch.int32, device=q.device)
     attend = partial(

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from attnhub.bench.baselines import BASELINES
 from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on, worth_timing
 from attnhub.bench.report import HEADINGS, table_rows
+from attnhub.bench.suite import BenchWorkload
 from attnhub.cli.output import (
     JsonFlag,
     console,
@@ -40,7 +41,7 @@ def bench(
     target = resolve(None)
     device = target.device
     assert device is not None
-    suite = load_suite(workloads and user_path(workloads), device, names or [])
+    suite = load_suite(workloads and user_path(workloads), device, names or [], BenchWorkload)
     for text in set(backend or ()) - BASELINES.keys():
         parse(text)
     available = worth_timing(available_backends(device), device)

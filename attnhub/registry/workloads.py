@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from pydantic import BeforeValidator, Field, model_validator
@@ -41,6 +41,8 @@ class Call(NamedTuple):
 
 class Workload(Data):
     """One attention call. configs/workloads.toml explains the fields. A cache call is always causal."""
+
+    GPU_FILES: ClassVar[tuple[str, ...]] = ("workloads.toml",)  # the shipped suite
 
     batch: _Size = 1
     seq: _Size | None = None
@@ -142,17 +144,26 @@ class Workload(Data):
         return keywords | {"finite_cache": True}
 
 
-def load_suite(file: Path | None, device: torch.device, names: list[str]) -> dict[str, Workload]:
-    """The named workloads of a file, or all of them. The default file depends on the device."""
-    source = file or files.shipped("workloads-cpu.toml" if device.type == "cpu" else "workloads.toml")
-    suite: dict[str, Workload] = {}
-    for name, workload in files.load(source, dict[str, Workload]).items():
-        if suite.setdefault(name.strip(), workload) is not workload:
-            raise ValueError(f"{source}: two workloads are named {name.strip()!r}")
+_Kind = TypeVar("_Kind", bound=Workload)
+
+
+def load_suite(
+    file: Path | None,
+    device: torch.device,
+    names: list[str],
+    kind: type[_Kind] = Workload,  # type: ignore[assignment]
+) -> dict[str, _Kind]:
+    """The named workloads of a file, or all of them. The default files depend on the device."""
+    shipped = ("workloads-cpu.toml",) if device.type == "cpu" else kind.GPU_FILES
+    sources, suite = [file] if file else [files.shipped(name) for name in shipped], dict[str, _Kind]()
+    for source in sources:
+        for name, workload in files.load(source, dict[str, kind]).items():  # type: ignore[valid-type]
+            if suite.setdefault(name.strip(), workload) is not workload:
+                raise ValueError(f"{source}: two workloads are named {name.strip()!r}")
     if not suite:
-        raise ValueError(f"{source}: holds no workload")
+        raise ValueError(f"{sources[0]}: holds no workload")
     for name in names:
         if name not in suite:
             known = files.printable(", ".join(suite))
-            raise ValueError(f"{source} has no workload {name!r}.{suggest(name, suite)} It has: {known}")
+            raise ValueError(f"{file or 'the suite'} has no workload {name!r}.{suggest(name, suite)} It has: {known}")
     return {name: suite[name] for name in names} or suite

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attnhub import BlockMask
 from attnhub.api.explain import checked_call
 from attnhub.bench import accuracy, work
 from attnhub.bench.accuracy import sample_truth
@@ -32,6 +33,8 @@ CASES = {
     "cache": CACHE,
     "paged window": replace(CACHE, page_size=4, window=(12, 0), alibi="bh"),
     "cache starts": replace(CACHE, cache_starts=True),
+    "block mask": replace(DENSE, block_mask="documents", window=(90, 5)),
+    "block mask by head": replace(DENSE, block_mask="tiles"),
 }
 WITHOUT_SAMPLE = {
     "append": replace(CACHE, append=True),
@@ -39,6 +42,7 @@ WITHOUT_SAMPLE = {
     "dropout": replace(DENSE, dropout_p=0.5),
 }
 WITH_SCORES = {"bias": replace(DENSE, bias="hqk", mask="bk"), "mask": replace(DENSE, bias="bk", mask="bhqk")}
+WITH_SCORES |= {f"{case.call} score_mod": replace(case, score_mod="gated") for case in (DENSE, PACKED, CACHE)}
 
 
 def make(case):
@@ -56,6 +60,7 @@ def test_flops_count_the_pairs_that_the_oracle_sees(case):
 
 
 def in_float64(keywords):
+    keywords = {name: x.to_dense() if isinstance(x, BlockMask) else x for name, x in keywords.items()}
     return {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in keywords.items()}
 
 
