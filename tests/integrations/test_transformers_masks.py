@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import attnhub
-from tests.support.helpers import qkv
+from tests.support.helpers import DEVICE, qkv
 
 transformers = pytest.importorskip("transformers")
 
 from transformers import masking_utils  # noqa: E402
 
+from attnhub.integrations.transformers import handover  # noqa: E402
 from attnhub.integrations.transformers.layers import attend  # noqa: E402
 from attnhub.integrations.transformers.masks import make_mask  # noqa: E402
 
@@ -72,6 +73,50 @@ def test_every_pattern_at_every_offset_hides_what_the_dense_mask_does(name):
         q, k, v = operands(seq_q, seq_k)
         out, _ = attend(LAYER, q, k, v, make_mask(*arguments))
         torch.testing.assert_close(out, plain_attention(q, k, v, keep), msg=lambda text, at=arguments: f"{at}: {text}")
+
+
+@pytest.fixture
+def hands_over(monkeypatch):
+    monkeypatch.setattr(handover, "_LARGE", 0)
+    monkeypatch.setattr(handover, "_has_kernel", lambda device, dtype: True)
+
+
+@pytest.mark.parametrize("name", ["chunks", "image blocks", "and a stranger"])
+def test_a_function_that_is_handed_over_hides_what_the_dense_mask_does(hands_over, name):
+    padded = torch.tensor([[0, 1, 1, 0, 1, 1, 1, 1, 1], [1] * 9]).bool()
+    places = [(6, 6, 0, 0), (3, 5, 6, 4), (2, 8, torch.tensor(3), 0)]
+    for (seq_q, seq_k, q_offset, kv_offset), padding in itertools.product(places, (None, padded)):
+        padding = None if padding is None else padding[:, : q_offset + seq_q]
+        arguments = 2, seq_q, seq_k, q_offset, kv_offset, mask_functions()[name][0], padding
+        keep, (q, k, v) = masking_utils.sdpa_mask(*arguments, allow_is_causal_skip=False), operands(seq_q, seq_k)
+        with attnhub.record() as decisions:
+            out, _ = attend(LAYER, q, k, v, make_mask(*arguments))
+        assert decisions[0].problem.block_mask
+        torch.testing.assert_close(out, plain_attention(q, k, v, keep))
+
+
+def test_the_tensor_returns_where_a_function_is_not_enough(hands_over):
+    (q, k, v), even = operands(6, 6), (torch.arange(6) % 2 == 0).expand(6, 6)
+    edited, ids = make_mask(2, 6, 6, mask_function=every_other_key), torch.arange(6) // 4
+    edited[..., 1] = 0
+    offsets = torch.tensor([0, 4, 6, 10, 12], dtype=torch.int32)
+    for mask, keywords, keep in [
+        (edited, {}, even | (torch.arange(6) == 1)),
+        (make_mask(2, 6, 6, mask_function=lambda b, h, i, j: j.fmod(2) == 0), {}, even),
+        (None, {"indices": torch.arange(3).expand(2, 6, 3)}, even & (torch.arange(6) < 3)),
+        (None, {"cu_seq_lens_q": offsets}, even & (ids[:, None] == ids)),
+    ]:
+        mask = make_mask(2, 6, 6, mask_function=every_other_key) if mask is None else mask
+        torch.testing.assert_close(attend(LAYER, q, k, v, mask, **keywords)[0], plain_attention(q, k, v, keep))
+
+
+@pytest.mark.gpu
+def test_a_large_mask_is_handed_over_unless_a_backend_is_named():
+    function = masking_utils.chunked_causal_mask_function(3000, torch.tensor([5], device=DEVICE))
+    large = partial(make_mask, 1, 8192, 8192, mask_function=function, dtype=torch.bfloat16, device=DEVICE)
+    with attnhub.use_backend("sdpa"):
+        named = large()
+    assert named.blocks is None and torch.equal(large().blocks.to_dense(), named.dense())
 
 
 def test_documents_with_a_bias_stay_apart():

@@ -47,7 +47,7 @@ def attend(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if not q.dtype == k.dtype == v.dtype:  # norms and adapters kept in float32 promote q and k, but not v
         q, k = q.to(v.dtype), k.to(v.dtype)
-    plan, dense = _plan_or_tensor(module, q, k, attention_mask, keywords)
+    plan, dense = _plan_or_tensor(module, q, k, attention_mask, indices, keywords)
     left, right, keys, lengths, has_empty_slots, (start, end, mask, _), documents, reads_positions, _ = plan
     window = (left, right) if left is not None or right else None
 
@@ -86,7 +86,7 @@ def attend(
             out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *documents, **options)
             return out.unflatten(0, q.shape[:2]), None
         mask = documents.as_mask(q.shape[0], q.shape[1], k.shape[1])
-    if dense is not None and dense.is_floating_point():
+    if isinstance(dense, Tensor) and dense.is_floating_point():
         bias = dense if bias is None else bias + dense
     elif dense is not None:
         mask = dense if mask is None else mask & dense
@@ -116,15 +116,22 @@ def _refuse_selection_across_documents(module: torch.nn.Module, batch: int) -> N
 
 
 def _plan_or_tensor(
-    module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | LazyMask | None, keywords: dict[str, Any]
-) -> tuple[Plan, Tensor | None]:
-    """A mask says everything about causality and windows, as in eager attention. Keywords speak only without one."""
+    module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | LazyMask | None, indices: Tensor | None,
+    keywords: dict[str, Any],
+) -> tuple[Plan, Any]:  # fmt: skip
+    """A mask says everything about causality and windows, as in eager attention. Keywords speak only without one.
+
+    A BlockMask stands in for the tensor where nothing has to be combined with it.
+    """
     if mask is None:
         return _plan_from_keywords(module, q, k, keywords), None
     if isinstance(mask, LazyMask):
         plan, (batch, seq_q, _, _) = mask.plan, q.shape
         if plan is not None and (plan.hides_nothing or mask.sizes == (batch, 1, seq_q, k.shape[1])):
             return plan, None
+        stands_alone = indices is None and keywords.get("cu_seq_lens_q") is None
+        if mask.blocks is not None and stands_alone and mask.sizes == (batch, 1, seq_q, k.shape[1]):
+            return Plan(), mask.blocks
         if mask.shape[-1] not in (1, k.shape[1]):
             raise UnsupportedError(
                 f"{type(module).__name__} has {k.shape[1]} keys but a mask for {mask.shape[-1]}: it may adjust its "

@@ -9,7 +9,8 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from attnhub.call.errors import UnsupportedError
-from attnhub.integrations.transformers import forward_pass, packing, patterns
+from attnhub.functions.block_mask import BlockMask
+from attnhub.integrations.transformers import forward_pass, handover, packing, patterns
 from attnhub.integrations.transformers.plans import Plan, make_plan
 
 # Model types that apply logic to their mask, so that eager attention's additive one comes out inverted.
@@ -67,7 +68,10 @@ def make_mask(
         plan = plan._replace(documents=documents) if plan.padding.is_absent else None  # a model may find its own
     if plan is not None and noted is not None and noted.counts_own_positions:
         plan = plan._replace(reads_positions=False)
-    return LazyMask(recipe, dtype, device, plan, _build(recipe) if plan is None else None)
+    if plan is not None:
+        return LazyMask(recipe, dtype, device, plan, None)
+    blocks = handover.prepare(recipe, dtype) if is_eager else None
+    return LazyMask(recipe, dtype, device, None, _build(recipe) if blocks is None else None, blocks)
 
 
 def _unseen_documents(
@@ -115,18 +119,20 @@ def _refuse_logic(*_: Any, **__: Any) -> NoReturn:
 class LazyMask:
     """Stands for the (B, 1, Sq, Sk) additive mask of eager attention, without being built.
 
-    Our attention function reads `plan`. A model that slices the mask or computes with it gets the real tensor.
+    Our attention function reads `plan` or `blocks`. A model that slices the mask or computes with it gets the real
+    tensor.
     """
 
     ndim = 4
     requires_grad = False
 
     def __init__(
-        self, recipe: dict[str, Any], dtype: torch.dtype, device: torch.device, plan: Plan | None, kept: Tensor | None
-    ) -> None:
+        self, recipe: dict[str, Any], dtype: torch.dtype, device: torch.device, plan: Plan | None, kept: Tensor | None,
+        blocks: BlockMask | None = None,
+    ) -> None:  # fmt: skip
         self._recipe, self._kept = recipe, kept
         self._additive: Tensor | None = None
-        self.dtype, self.device, self.plan = dtype, device, plan
+        self.dtype, self.device, self.plan, self.blocks = dtype, device, plan, blocks
         self.sizes = recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"]
 
     @property
@@ -143,6 +149,8 @@ class LazyMask:
         """Boolean, unless the model has had the additive tensor and may have edited it."""
         if self._additive is not None:
             return self._additive
+        if self._kept is None and self.blocks is not None:  # each layer would ask again
+            self._kept = _build(self._recipe).to(self.device)
         return _build(self._recipe).to(self.device) if self._kept is None else self._kept
 
     def additive(self) -> Tensor:
@@ -150,7 +158,7 @@ class LazyMask:
             return self._additive
         zero = torch.zeros((), dtype=self.dtype, device=self.device)
         additive = torch.where(self.dense(), zero, torch.finfo(self.dtype).min)
-        self._additive, self.plan = additive, None
+        self._additive, self.plan, self.blocks = additive, None, None
         return additive
 
     def to(self, *arguments: Any, **keywords: Any) -> "Tensor | LazyMask":
@@ -160,8 +168,8 @@ class LazyMask:
             return self.additive().to(target.device, target.dtype)
         if target.device == self.device and not keywords.get("copy"):
             return self
-        plan, kept = _moved((self.plan, self._kept), target.device)
-        return LazyMask(self._recipe, self.dtype, target.device, plan, kept)
+        plan, kept, blocks = _moved((self.plan, self._kept, self.blocks), target.device)
+        return LazyMask(self._recipe, self.dtype, target.device, plan, kept, blocks)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -194,4 +202,4 @@ def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, tuple):
         items = [_moved(item, device) for item in value]
         return tuple(items) if type(value) is tuple else type(value)(*items)
-    return value.to(device) if isinstance(value, Tensor) else value
+    return value.to(device) if isinstance(value, Tensor | BlockMask) else value
