@@ -84,7 +84,15 @@ BARE, FEATURED = VARIANTS["bare"][0], VARIANTS["featured"][0]
 
 @pytest.mark.parametrize(
     ("architecture", "case"),
-    [("sm_90", BARE), ("gfx942", FEATURED), exhaustive_unless(False, "sm_90", replace(BARE, dim=128))],
+    [
+        ("sm_90", replace(BARE, bias="hqk", dim=128)),
+        *(
+            exhaustive_unless(False, name, case)
+            for name in ("sm_90", "gfx942")
+            for case in (BARE, replace(BARE, dim=128))
+        ),
+        exhaustive_unless(False, "gfx942", FEATURED),
+    ],
 )
 def test_it_compiles_without_spills(compiler, architecture, case):
     built = compiler(tangent_kernel.build, architecture, case)

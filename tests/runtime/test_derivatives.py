@@ -31,7 +31,7 @@ CASES = {
     "features": replace(SMALL, **FEATURES, bias="hqk"),
     "masks": replace(SMALL, mask="bqk", key_range=True, bias="bk", scale=-0.7),
     "empty rows": replace(SMALL, keys=(3, 3), causal=True, strides="bhsd"),
-    "dropout": replace(SMALL, dropout_p=0.3, softcap=2.0, sinks=True, bias="k"),
+    "dropout": replace(SMALL, dropout_p=0.3, window=(1, 0), softcap=2.0, sinks=True, bias="k"),
     "packed": PACKED,
     "packed features": replace(PACKED, **FEATURES),
 }
