@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnhub.call import torch_internals as internals
+from attnhub.call import autograd_internals as internals
+from attnhub.call.arguments import FIRST_SCHEMA
 from attnhub.call.inputs import Tensors
 from attnhub.runtime import flops, higher_derivatives, ops
 from attnhub.runtime.derivative_ops import NAMES, Kind, OpCall, op_of, parse
@@ -23,6 +24,7 @@ from attnhub.runtime.derivative_ops import NAMES, Kind, OpCall, op_of, parse
 Values = Sequence[Any]  # tensors, with None for zeros
 
 _SLOPES = Tensors._fields.index("alibi_slopes")
+_LSE_GRAD = ops.TENSOR_COUNT + FIRST_SCHEMA.index("bool lse_grad")
 
 
 def gradients(call: OpCall, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
@@ -146,7 +148,8 @@ class _Op(torch.autograd.Function):
 def _kernel(kind: Kind, op: Any, keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
     flops.teach_counters()
     run = internals.below_autograd(op, keys, arguments)
-    if not (internals.may_carry_derivatives(arguments) or parse(kind, arguments).options["lse_grad"]):
+    # A compiled graph enters a dual level unnoticed. There, intercepted.py has marked the calls that may have tangents.
+    if not (arguments[_LSE_GRAD] or internals.may_carry_derivatives(arguments)):
         return run()
     call = parse(kind, arguments)
     if kind.order == 2:  # nodes of their own, for `_wants_third_derivative`

@@ -25,7 +25,8 @@ def _rule(kind: Kind, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tup
     dims = parse(kind, in_dims).all_tensors()
     values = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(call.all_tensors(), dims, strict=True)]
     is_mapped = [dim is not None for dim in dims]
-    for axis in ("heads",) if call.is_packed else ("batch", "heads"):
+    axes: list[Axis] = ["heads"] if call.is_packed else ["batch", "heads"]
+    for axis in axes:
         if _can_fold(call, is_mapped, axis):
             results = _folded_call(call, values, is_mapped, count, axis)
             break
@@ -65,7 +66,7 @@ def _can_fold(call: OpCall, is_mapped: Sequence[bool], axis: Axis) -> bool:
 def _folded_call(
     call: OpCall, values: Sequence[Any], is_mapped: Sequence[bool], count: int, axis: Axis
 ) -> list[Tensor]:
-    shapes = [None if x is None else x.shape[mapped:] for x, mapped in zip(values, is_mapped, strict=True)]
+    shapes: list[Any] = [None if x is None else x.shape[mapped:] for x, mapped in zip(values, is_mapped, strict=True)]
     names = _names(call)
     size = shapes[0][position("q", len(shapes[0]), axis)]
     # A bias and its tangents must keep one shape, and each sample needs a gradient of its own.

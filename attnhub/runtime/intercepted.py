@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from attnhub.call.autograd_internals import may_hide_derivatives
 from attnhub.call.check_calls import check_call
 from attnhub.call.inputs import CallKind, CheckedCall
 from attnhub.call.sizes import Bounds
-from attnhub.call.torch_internals import is_transformed, may_hide_derivatives
+from attnhub.call.torch_internals import is_transformed
 from attnhub.runtime import autograd, batching, flops, function_ops, ops  # noqa: F401, since two only register rules
 
 
@@ -23,20 +24,16 @@ def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bound
         return _cache_op(call)(*ops.plain_tensors(call), *call.options.values())
     if not may_hide_derivatives(call.tensors[: ops.TENSOR_COUNT]):
         return torch.ops.attnhub.forward(*ops.plain_tensors(call), *call.options.values())
-    is_lse_differentiable = scalars[2] is True
-    options = _ready_for_derivatives(call, is_lse_differentiable)
-    out, lse = torch.ops.attnhub.forward(*ops.plain_tensors(call), *options.values())
-    return out, lse if is_lse_differentiable else lse.detach()
+    out, lse = torch.ops.attnhub.forward(*ops.plain_tensors(call), *_ready_for_derivatives(call).values())
+    return out, lse if scalars[2] is True else lse.detach()  # by `return_lse`
 
 
-def _ready_for_derivatives(call: CheckedCall, is_lse_differentiable: bool) -> dict[str, Any]:
+def _ready_for_derivatives(call: CheckedCall) -> dict[str, Any]:
     """The options of a call whose tensors may need derivatives that they do not show."""
     _, tensors, options = call
     if options["dropout_p"] > 0:  # one backend must run both passes, so the backward pass cannot be routed later
-        return options | {
-            "grad": True, "bias_grad": tensors.bias is not None, "sinks_grad": tensors.sinks is not None,
-            "lse_grad": is_lse_differentiable,
-        }  # fmt: skip
+        learned = {"bias_grad": tensors.bias is not None, "sinks_grad": tensors.sinks is not None}
+        return options | learned | {"grad": True, "lse_grad": True}
     # `lse_grad` without `grad` keeps the LSE for any derivative, and asks for no backward pass yet.
     return options if options["grad"] else options | {"returns_lse": True, "lse_grad": True}
 

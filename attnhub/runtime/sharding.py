@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from attnhub.call import check_scalars
 from attnhub.call import check_tensors as check
@@ -52,7 +52,8 @@ def attend(
 
     def whole(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
-        return DTensor.from_local(x, mesh, _placements(name, shape, axes, q.shape), shape=shape, stride=strides)
+        placements = _placements(name, shape, axes, q.shape)
+        return DTensor.from_local(x, mesh, placements, shape=Size(shape), stride=strides)
 
     own = [None if x is None else local(name, x) for name, x in zip(Tensors._fields, tensors, strict=True)]
     if named.cu_seqlens_k is named.cu_seqlens_q:  # which is how equal lengths are known

@@ -1,4 +1,4 @@
-"""Each private torch or Python name in attnhub/call/torch_internals.py still means what the hub takes it to mean."""
+"""Each private torch or Python name in attnhub/call/*_internals.py still means what the hub takes it to mean."""
 
 import contextvars
 import threading
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnhub
+from attnhub.call import autograd_internals
 from attnhub.call import torch_internals as _internals
 from tests.support.fakes import Wrapped
 
@@ -88,9 +89,11 @@ def test_a_forward_tangent_is_noticed():
 
 
 def test_what_may_need_a_derivative_is_noticed():
-    assert not (_internals.may_hide_derivatives([X]) or _internals.may_carry_derivatives([X, None, 1.0]))
-    assert _internals.may_carry_derivatives([X, torch.nn.Parameter(X)])
-    for ask in _internals.may_hide_derivatives, _internals.may_carry_derivatives:
+    assert not (
+        autograd_internals.may_hide_derivatives([X]) or autograd_internals.may_carry_derivatives([X, None, 1.0])
+    )
+    assert autograd_internals.may_carry_derivatives([X, torch.nn.Parameter(X)])
+    for ask in autograd_internals.may_hide_derivatives, autograd_internals.may_carry_derivatives:
         assert during(lambda function: torch.vmap(function)(X), lambda x, ask=ask: ask([x]))
         with forward_ad.dual_level():
             assert ask([forward_ad.make_dual(X, X)])
@@ -112,11 +115,11 @@ def test_an_autograd_kernel_serves_each_level_of_nested_transforms(outer, inner)
 
         @staticmethod
         def jvp(ctx, _, tangent):
-            with _internals.outer_tangents_enabled():
+            with autograd_internals.outer_tangents_enabled():
                 return tangent * op(forward_ad.unpack_dual(*ctx.saved_tensors).primal)
 
     def kernel(keys, x):
-        return _internals.apply_at_this_level(Exp, _internals.below_autograd(op, keys, [x]), x)
+        return autograd_internals.apply_at_this_level(Exp, autograd_internals.below_autograd(op, keys, [x]), x)
 
     library = torch.library.Library("attnhub_test", "FRAGMENT")
     try:
@@ -154,7 +157,7 @@ def test_a_tensor_is_found_inside_the_wrappers_of_transforms():
 def test_a_gradient_that_a_backward_pass_skips_is_noticed():
     x, y, wanted = torch.nn.Parameter(X) * 1, torch.nn.Parameter(X) * 1, []
     product = x * y
-    product.register_hook(lambda _: wanted.extend(map(_internals.is_gradient_wanted, (x, y, X))))
+    product.register_hook(lambda _: wanted.extend(map(autograd_internals.is_gradient_wanted, (x, y, X))))
     torch.autograd.grad(product.sum(), x)
     assert wanted == [True, False, False]
 

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 from torch.testing import assert_close
 
 import attnhub
-from tests.support.helpers import ints, qkv
+from tests.support.helpers import exhaustive_unless, ints, qkv
 
 
 def mesh_of_ranks():
@@ -49,13 +49,24 @@ def drop_in():
         with CommDebugMode() as communication:
             ours(*spread)
         assert communication.get_total_counts() == 0
-    if mesh.ndim == 1:
-        placed = [(x, [Shard(1)]) for x in operands]
-        assert_like_whole(torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs, mesh, placed)
 
 
-def test_the_drop_in_takes_dtensors_as_torch_does(ranks):
-    ranks.run(drop_in)
+@pytest.mark.parametrize("size", [2, exhaustive_unless(False, 4)])
+def test_the_drop_in_takes_dtensors_as_torch_does(pools, size):
+    pools[size].run(drop_in)
+
+
+def compiled():
+    def attend(q, k, v):
+        return (attnhub.attention(q, k, v, causal=True),)
+
+    placed = [(x, [Shard(2)]) for x in qkv(4, 6, 4, 8, dtype=torch.float64)]
+    assert_like_whole(torch.compile(attend, fullgraph=True, backend="aot_eager"), attend, mesh_of_ranks(), placed)
+
+
+@pytest.mark.exhaustive
+def test_a_call_on_dtensors_compiles(pools):
+    pools[2].run(compiled)
 
 
 def features():
@@ -86,8 +97,9 @@ def features():
     assert assert_like_whole(packed, packed, mesh, placed) == (Shard(1),) * mesh.ndim
 
 
-def test_every_tensor_follows_the_placements_of_the_query(ranks):
-    ranks.run(features)
+@pytest.mark.parametrize("size", [2, exhaustive_unless(False, 4)])
+def test_every_tensor_follows_the_placements_of_the_query(pools, size):
+    pools[size].run(features)
 
 
 def refusals():

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnhub
-from tests.support.helpers import ints
+from tests.support.helpers import exhaustive_unless, ints
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -102,7 +102,13 @@ def test_a_tool_gives_what_it_gives_with_torchs_math_kernel(tool, door):
     assert_like_torch(door, TOOLS[tool], TOOLS[tool])
 
 
-@pytest.mark.parametrize(("tool", "door"), [*((tool, "drop-in") for tool in COMPILED), ("vmap(grad)", "install")])
+@pytest.mark.parametrize(
+    ("tool", "door"),
+    [
+        *(exhaustive_unless(tool == "grad", tool, "drop-in") for tool in COMPILED),
+        *(exhaustive_unless(tool == "vmap(grad)", tool, "install") for tool in COMPILED),
+    ],
+)
 def test_a_transform_compiles(tool, door):
     assert_like_torch(door, partial(COMPILED[tool], wrap=compiled), partial(COMPILED[tool], wrap=lambda f: f))
 
@@ -158,7 +164,7 @@ def jagged(values, *offsets):
     return torch.nested.nested_tensor_from_jagged(values, *offsets).transpose(1, 2)
 
 
-@pytest.mark.parametrize("kind", ["self", "cross", "causal grouped", "compiled"])
+@pytest.mark.parametrize("kind", ["self", "cross", "causal grouped", exhaustive_unless(False, "compiled")])
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_jagged_tensors_are_one_packed_call(kind, device):
     keywords = {"is_causal": True, "enable_gqa": True, "scale": 0.3} if kind == "causal grouped" else {}

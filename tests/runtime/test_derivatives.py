@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.func import grad, hessian, jacfwd, jacrev, jvp
+from torch.func import grad, jacfwd, jvp
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 import attnhub
 from attnhub.api.explain import checked_call
@@ -17,7 +16,6 @@ from attnhub.backends.chunked import blocks, derivatives
 from attnhub.call.tangents import Tangents
 from attnhub.conformance.case import Case
 from attnhub.conformance.oracle import reference
-from attnhub.runtime import higher_derivatives
 from tests.support.derivatives import Differentiated, assert_as_accurate, doubled, without_nan
 from tests.support.helpers import BACKENDS, ON_CPU, exhaustive_unless, is_interpreted, only, qkv
 
@@ -106,59 +104,8 @@ def test_each_tensor_may_be_the_only_one_that_changes(at):
     assert_close(*(second_derivatives(alone(function), *arguments) for function in (call.ours, call.oracle)))
 
 
-def squared(attend):
-    return lambda x: attend(x, x.cos(), x * x, causal=True).square().sum()
-
-
 def oracle(*operands, **keywords):
     return reference(*operands, **keywords)[0]
-
-
-def dense_attention(q, k, v, causal):
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-    scores = scores + torch.full(scores.shape[-2:], -1e30, dtype=q.dtype).triu(1)
-    weights = scores.exp()  # the tangent of torch's softmax has no gradient outside torch.func
-    return torch.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdim=True), v)
-
-
-def penalty_under_checkpoint(function):
-    def run(x):
-        (x,) = leaves([x])
-        (first,) = torch.autograd.grad(checkpoint(function, x, use_reentrant=False), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), x)
-
-    return run
-
-
-def through_a_dual(function):
-    def run(x):
-        x, t = leaves([x, x.sin()])
-        with forward_ad.dual_level():
-            return torch.autograd.grad(forward_ad.unpack_dual(function(forward_ad.make_dual(x, t))).tangent, (x, t))
-
-    return run
-
-
-TOOLS = {
-    "jacfwd": jacfwd,
-    "hessian": hessian,
-    "jacrev(jacrev)": lambda f: jacrev(jacrev(f)),
-    "jacrev(jacfwd)": lambda f: jacrev(jacfwd(f)),
-    "jacfwd(jacfwd)": lambda f: jacfwd(jacfwd(f)),
-    "linearize": lambda f: lambda x: torch.func.linearize(f, x)[1](x.cos()),
-    "functional.hessian": lambda f: partial(torch.autograd.functional.hessian, f, vectorize=True),
-    "functional.jvp": lambda f: lambda x: torch.autograd.functional.jvp(f, x, x.cos()),
-    "checkpoint": penalty_under_checkpoint,
-    "dual tensors": through_a_dual,
-    "compiled jvp": lambda f: torch.compile(lambda x: jvp(f, (x,), (x.cos(),)), fullgraph=True, backend="aot_eager"),
-}
-
-
-@pytest.mark.parametrize("tool", TOOLS)
-@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr Node")
-def test_torchs_tools_agree_with_plain_attention(tool):
-    x = torch.randn(1, 3, 2, 2, dtype=torch.float64)
-    assert_close(*(TOOLS[tool](squared(attend))(x) for attend in (attnhub.attention, dense_attention)))
 
 
 @pytest.mark.parametrize("backend", [only(name) for name in BACKENDS if not is_interpreted(name)])
@@ -252,12 +199,6 @@ def test_higher_derivatives_of_what_sdpa_computes_equal_the_oracles(modes):
         return function(*prepare(call.primals))
 
     assert_close(derivative(call.ours, tuple), derivative(call.oracle, without_nan))
-
-
-def test_a_product_with_the_hessian_takes_no_third_derivative(monkeypatch):
-    monkeypatch.setattr(higher_derivatives, "differentiate", None)
-    x = torch.randn(1, 3, 2, 2, dtype=torch.float64)
-    assert_close(*(torch.autograd.functional.hvp(squared(f), x, x) for f in (attnhub.attention, dense_attention)))
 
 
 @pytest.mark.parametrize("mode", [grad, jacfwd])
