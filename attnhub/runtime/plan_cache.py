@@ -38,12 +38,12 @@ def plan_for(
         for x in scalars:
             if x is not None:
                 facts.append(type(x))  # 1, 1.0 and True are equal, but not equally valid
-        for x in tensors:
-            facts.append(
-                None if x is None
-                else (type(x), x.dtype, x.device, x.requires_grad, x.is_contiguous() or x.layout, x.is_neg())
-                if isinstance(x, Tensor) else int if type(x) is int else getattr(x, "plan_key", type(x))
-            )  # fmt: skip
+        for at, x in enumerate(tensors):
+            if x is not None:
+                facts.append(
+                    (at, type(x), x.dtype, x.device, x.requires_grad, x.is_contiguous() or x.layout, x.is_neg())
+                    if isinstance(x, Tensor) else (at, int if type(x) is int else getattr(x, "plan_key", type(x)))
+                )  # fmt: skip
         key = tuple(facts)
         plans = _plans.get(key, ())
     except Exception:  # the call is malformed, which the checks will say better, or has an unhashable scalar
