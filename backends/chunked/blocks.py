@@ -16,6 +16,7 @@ from attnhub.plugin import Problem, Tensors
 from ..support import dropout
 from ..support.layout import collapsed
 from .sequences import Dense
+from .summary import summary_on_host
 
 # Elements in a block's scores, or in its keys. A GPU needs large blocks to hide its launches.
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24
@@ -26,7 +27,7 @@ class Block(NamedTuple):
     batch: slice
     queries: slice
     keys: slice
-    is_full: bool = False  # a block mask is known to hide nothing in it
+    is_full: bool = False  # the mask is known to hide nothing in it
 
 
 class Scores(NamedTuple):
@@ -45,9 +46,7 @@ class Blocks:
         budget //= 4 if problem.score_mod else 1  # each step of a function takes a block of memory
         heads, width = max(problem.heads, 1), max(problem.dim, problem.dim_v, 1)
         self.query_step = max(1, min(problem.seq_q, max(64, int((budget / heads) ** 0.5) // 2)))
-        # Reading the summary on a GPU would wait for it, so there every block is computed.
-        mask = tensors.block_mask
-        self._summary = None if mask is None or tensors.q.is_cuda else mask.blocks.cpu()
+        self._summary = summary_on_host(problem, tensors)  # without one, every block is computed
         if self._summary is not None and self.query_step > BLOCK:
             self.query_step = min(self.query_step // BLOCK, 2) * BLOCK
         per_key = max(heads * self.query_step, problem.kv_heads * width)
@@ -134,7 +133,7 @@ class Blocks:
             hides.append(key < tensors.key_start[block.batch, None, None, None])
         if tensors.key_end is not None:
             hides.append(key >= tensors.key_end[block.batch, None, None, None])
-        if tensors.mask is not None:
+        if tensors.mask is not None and not block.is_full:
             hides.append(~part_of(tensors.mask, block))
         if tensors.block_mask is not None and not block.is_full:
             hides.append(~collapsed(tensors.block_mask.part(block.batch, all_heads, block.queries, block.keys)))

@@ -5,7 +5,11 @@ import itertools
 import torch
 from torch import Tensor
 
-from attnhub.functions.block_mask import BLOCK, HIDES, KEEPS, BlockMask
+from attnhub.call.problem import has_long_mask
+from attnhub.functions.block_mask import BLOCK, HIDES, KEEPS, BlockMask, summarize_cells
+from attnhub.plugin import Problem, Tensors
+
+from ..support.layout import collapsed
 
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**24  # tested at once
 
@@ -22,6 +26,19 @@ def summarize(mask: BlockMask) -> None:
         keeps = mask.part(slice(b, b + 1), slice(h, h + 1), queries, keys)[0, 0]
         part = _any_in_block(keeps) * KEEPS | _any_in_block(~keeps) * HIDES
         mask.blocks[b, h, i // BLOCK :, j // BLOCK :][: part.shape[0], : part.shape[1]] = part
+
+
+def summary_on_host(problem: Problem, tensors: Tensors) -> Tensor | None:
+    """That of the call's block mask, or of its long mask tensor. None on a GPU, where reading it would wait."""
+    if tensors.q.is_cuda:
+        return None
+    if tensors.block_mask is not None:
+        return tensors.block_mask.blocks.cpu()
+    if tensors.mask is None or not has_long_mask(problem):
+        return None
+    strips, shape = collapsed(tensors.mask).split(BLOCK, 2), (-1, -1, -(-problem.seq_q // BLOCK), problem.seq_k)
+    some, every = (torch.stack([test(x, 2) for x in strips], 2).expand(shape) for test in (torch.any, torch.all))
+    return summarize_cells(some, ~every, (BLOCK, 1), (problem.seq_q, problem.seq_k)).cpu()
 
 
 def _any_in_block(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The portable kernels skip the tiles of a long mask tensor by themselves."""
+"""The portable kernels and the fallback skip the tiles of a long mask tensor by themselves."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 import attnhub
+from attnhub.backends.chunked import summary
 from attnhub.backends.triton import backend as portable
 from attnhub.call.problem import has_long_mask
 from attnhub.conformance.case import Case, Inputs
@@ -15,14 +16,15 @@ from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import check_call
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
-from tests.support.helpers import DEVICE, PORTABLE, exhaustive_unless, qkv
+from tests.support.helpers import DEVICE, ON_CPU, on, qkv
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
 
 @pytest.fixture
-def packs_always(monkeypatch):
-    monkeypatch.setattr(portable, "has_long_mask", lambda problem: True)
+def always_long(monkeypatch):
+    for module in portable, summary:
+        monkeypatch.setattr(module, "has_long_mask", lambda problem: True)
 
 
 def patchy(*shape):
@@ -49,9 +51,9 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("backend", [exhaustive_unless(name != "triton-rocm", name) for name in PORTABLE])
+@on("block_mask", backward=True)
 @pytest.mark.parametrize("name", CASES)
-def test_its_bits_agree_with_the_oracle(packs_always, name, backend):
+def test_it_agrees_with_the_oracle(always_long, name, backend):
     case, make_mask = CASES[name]
     inputs = Inputs(case, DEVICE)
     arguments = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.keywords, "mask": make_mask()}
@@ -59,8 +61,10 @@ def test_its_bits_agree_with_the_oracle(packs_always, name, backend):
     check_call(arguments | {"backend": backend}, wanted, lambda like: inputs.random(*like.shape, dtype=like.dtype))
 
 
-@pytest.mark.parametrize("backend", PORTABLE[:1])
-def test_empty_tiles_are_never_read_and_a_changed_mask_counts(packs_always, backend):
+@on("block_mask")
+def test_empty_tiles_are_never_read_and_a_changed_mask_counts(always_long, backend):
+    if backend == "sdpa-chunked" and not ON_CPU:
+        pytest.skip("on a GPU it would have to wait for the summary")
     q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE)
     keys = torch.arange(384, device=DEVICE).expand(1, 1, 64, -1)
     mask = torch.empty_like(keys, dtype=torch.bool)
@@ -81,24 +85,33 @@ def test_empty_tiles_are_never_read_and_a_changed_mask_counts(packs_always, back
         ({"batch": 64, "seq": 8, "seq_k": 32768}, False),
     ],
 )
-def test_only_long_calls_are_packed(sizes, packs):
+def test_only_long_calls_are_summarized(sizes, packs):
     assert has_long_mask(problem_of(Workload(**sizes, heads=(16, 16), dim=64, mask=True))) == packs
 
 
+def long_call():
+    return qkv(1, 4099, 4, 64, dtype=torch.bfloat16, device=DEVICE), patchy(1, 1, 4099, 4099)
+
+
 @pytest.mark.gpu
-def test_a_long_call_never_waits_for_the_gpu():
-    q, k, v = qkv(1, 4099, 8, 64, dtype=torch.bfloat16, device=DEVICE, grad=True)
-    mask = patchy(1, 1, 4099, 4099)
+def test_a_long_call_agrees_with_the_oracle():
+    (q, k, v), mask = long_call()
+    check_call({"q": q, "k": k, "v": v, "mask": mask, "backend": "triton"}, ("q", "k", "v"))
 
-    def step(backend):
-        out = attnhub.attention(q, k, v, mask=mask, backend=backend)
-        return out, *torch.autograd.grad(out, (q, k, v), out.detach())
 
-    step("triton")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = step("triton")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    for got, expected in zip(found, step("sdpa-chunked"), strict=True):
-        assert (got - expected).abs().max() <= 2**-6 * expected.abs().max()
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_with_a_changed_mask():
+    """A capture also fails if the host waits."""
+    operands, mask = long_call()
+
+    def step():
+        q, k, v = (x.detach().requires_grad_() for x in operands)
+        out = attnhub.attention(q, k, v, mask=mask, backend="triton")
+        return out.detach(), *torch.autograd.grad(out, (q, k, v), out.detach())
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    mask.logical_not_()
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), rtol=0, atol=0)
