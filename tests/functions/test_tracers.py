@@ -28,7 +28,8 @@ def layer(q, k, v, table, mask, **keywords):
     def score_mod(score, b, h, i, j):
         return score * 0.5 + table[h, (i - j).clamp(-4, 4) + 4]
 
-    return attnhub.attention(q, k, v, mask=mask, score_mod=score_mod, **keywords)
+    # Tests compare two runs, which on a GPU would otherwise add up the table's gradient in different orders.
+    return attnhub.attention(q, k, v, mask=mask, score_mod=score_mod, **{"deterministic": True} | keywords)
 
 
 def leaves_for(seq):
@@ -96,7 +97,7 @@ def test_a_checkpoint_repeats_the_dropout(use_reentrant):
     leaves, mask, found = leaves_for(24), documents(24), []
 
     def model(*leaves):
-        return layer(*leaves, mask, dropout_p=0.3)
+        return layer(*leaves, mask, dropout_p=0.3, deterministic=False)
 
     for run in model, lambda *leaves: checkpoint(model, *leaves, use_reentrant=use_reentrant):
         torch.manual_seed(0)
@@ -143,3 +144,17 @@ def test_a_cuda_graph_replays_with_a_new_mask_and_table():
     ids.copy_(torch.arange(300) // 70), table.normal_()
     graph.replay()
     assert torch.equal(out, model())
+
+
+@pytest.mark.gpu
+def test_inductor_trains_through_the_kernels():
+    def model(q, k, v, table):
+        return layer(q, k, v, table, documents(q.shape[1]), deterministic=False)
+
+    leaves = *qkv(1, 300, 4, 64, dtype=torch.bfloat16, device=DEVICE, grad=True), leaves_for(1)[3]
+    with attnhub.record() as decisions:
+        *found, d_table = results_of(torch.compile(model, fullgraph=True), leaves)
+    *expected, eager_d_table = results_of(model, leaves)
+    assert [(each.forward, each.backward) for each in decisions] == [("triton-cuda",) * 2]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert (d_table - eager_d_table).abs().max() <= 2**-14 * eager_d_table.abs().max()  # the order of its atomics
