@@ -148,10 +148,13 @@ def test_a_cuda_graph_replays_with_a_new_mask_and_table():
 
 @pytest.mark.gpu
 def test_inductor_trains_through_the_kernels():
-    def model(q, k, v, table):
-        return layer(q, k, v, table, documents(q.shape[1]), deterministic=False)
-
     leaves = *qkv(1, 300, 4, 64, dtype=torch.bfloat16, device=DEVICE, grad=True), leaves_for(1)[3]
+    ids = torch.arange(300, device=DEVICE) // 200
+
+    def model(q, k, v, table):
+        mask = attnhub.block_mask(lambda b, h, i, j: ids[i] == ids[j], (1, 1, 300, 300))
+        return layer(q, k, v, table, mask, deterministic=False)
+
     with attnhub.record() as decisions:
         *found, d_table = results_of(torch.compile(model, fullgraph=True), leaves)
     *expected, eager_d_table = results_of(model, leaves)
