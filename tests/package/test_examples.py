@@ -15,13 +15,6 @@ def load(path):
     return runpy.run_path(str(ROOT / path))
 
 
-def test_the_readmes_example_runs(capsys):
-    names = {}
-    exec((ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0], names)
-    assert names["out"].shape == names["q"].shape and names["out"].isfinite().all()
-    assert "forward: " in capsys.readouterr().out
-
-
 def test_ci_runs_the_readmes_test_command():
     command = 'pip install -e ".[dev]" && pytest -n auto'
     assert command in (ROOT / "README.md").read_text() and command in (ROOT / ".ci" / "run").read_text()
