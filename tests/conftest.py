@@ -15,7 +15,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
-for variable in "ATTNHUB_BACKEND", "ATTNHUB_ROUTES", "ATTNHUB_LOG":
+for variable in "ATTNHUB_BACKEND", "ATTNHUB_ROUTES", "ATTNHUB_TILES", "ATTNHUB_LOG":
     os.environ.pop(variable, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

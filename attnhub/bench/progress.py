@@ -6,9 +6,10 @@ from pathlib import Path
 import attnhub
 from attnhub.bench.tuner import Measured, WrongResult
 from attnhub.registry.targets import Target
+from attnhub.registry.workloads import Workload
 from attnhub.routing import destination, stored
 from attnhub.routing.conversion import problem_of
-from attnhub.routing.stored import Point, RouteTable
+from attnhub.routing.stored import Point, RouteTable, Unfinished
 from attnhub.routing.tables import own_table, package_versions
 
 
@@ -19,13 +20,13 @@ class Progress:
     does not apply to this machine, since it may still apply to another.
     """
 
-    def __init__(self, path: Path, target: Target) -> None:
+    def __init__(self, path: Path, target: Target, backends: list[str]) -> None:
         self.points: list[Point] = []
         self.wrong: dict[str, str] = {}
         self._path, self._is_stream = path, destination.is_stream(path)
         versions = {"attnhub": attnhub.__version__} | package_versions()
         self._blank = self._earlier = RouteTable(gpu=target.gpu, versions=versions, points=[])
-        self._interim_path = path
+        self._interim_path, self._backends = path, backends
         if path.is_file() and path.stat().st_size:
             try:
                 self._earlier = own_table(path, target)
@@ -33,6 +34,16 @@ class Progress:
                 self._interim_path = destination.checked(path.with_name(f"{path.name}.partial"))
                 with contextlib.suppress(ValueError):
                     self._earlier = own_table(self._interim_path, target)
+
+    def resumable(self, workloads: list[Workload]) -> list[Point]:
+        """What a stopped run measured of these calls, if it had the same backends."""
+        stopped, wanted = self._earlier.unfinished, set(workloads)
+        is_same_run = stopped and stopped.backends == self._backends
+        return [point for point in stopped.points if point.call in wanted] if stopped and is_same_run else []
+
+    def resume(self, workloads: list[Workload]) -> None:
+        if self._earlier.unfinished and (points := self.resumable(workloads)):
+            self.points, self.wrong = points, dict(self._earlier.unfinished.wrong)
 
     def add(self, measured: Measured) -> None:
         for name, kind, words in measured.faults:
@@ -49,7 +60,8 @@ class Progress:
         times = {point.call: point.times for point in self._earlier.points}
         times |= {point.call: times.get(point.call, {}) | point.times for point in self.points}
         points = [Point(call=call, times=own) for call, own in times.items()]
-        self._save(_without(points, self.wrong), self._earlier.wrong | self.wrong, self._interim_path)
+        unfinished = Unfinished(backends=self._backends, wrong=self.wrong, points=self.points)
+        self._save(_without(points, self.wrong), self._earlier.wrong | self.wrong, self._interim_path, unfinished)
         return self._interim_path
 
     def save_complete(self) -> None:
@@ -60,8 +72,10 @@ class Progress:
         if self._interim_path != self._path:
             self._interim_path.unlink(missing_ok=True)
 
-    def _save(self, points: list[Point], wrong: dict[str, str], path: Path) -> None:
-        stored.save(self._blank.model_copy(update={"points": points, "wrong": wrong}), path)
+    def _save(
+        self, points: list[Point], wrong: dict[str, str], path: Path, unfinished: Unfinished | None = None
+    ) -> None:
+        stored.save(self._blank.model_copy(update={"points": points, "wrong": wrong, "unfinished": unfinished}), path)
 
 
 def _without(points: list[Point], backends: dict[str, str]) -> list[Point]:

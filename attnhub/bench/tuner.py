@@ -12,7 +12,7 @@ from attnhub.call.errors import UnsupportedError, summarize
 from attnhub.call.problem import Problem, largest_in_bucket
 from attnhub.plugin import Forward, Gradients
 from attnhub.registry.vocabulary import Pass
-from attnhub.registry.workloads import Call, Workload
+from attnhub.registry.workloads import Workload
 from attnhub.routing.choice import exactly
 from attnhub.routing.conversion import problem_of
 from attnhub.routing.stored import Point
@@ -20,6 +20,7 @@ from attnhub.runtime.plan import Plan
 
 # Relative to the largest true value: far above rounding, and far below a wrong mask or scale.
 _TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-8, torch.float64: 2**-30}
+_TF32_TOLERANCE = 2**-6  # float16's bits, but of operands that are truncated, and that the oracle has whole
 _ROUNDS = 3
 
 
@@ -44,13 +45,7 @@ def distinct(workloads: list[Workload]) -> list[Workload]:
 
 
 def measure(workload: Workload, backends: list[str], device: torch.device) -> Measured:
-    call = workload.make(device)
-    if not workload.cache:
-        call.keywords["finite_padding"] = True  # ranking adds the copies that other calls need
-        for x in call.q, call.keywords.get("bias"), call.keywords.get("sinks"):
-            if x is not None:
-                x.requires_grad_()
-    trial, faults = _Trial(call), []
+    trial, faults = Trial(workload, device, grad=not workload.cache), []
     steps: dict[str, dict[Pass, timing.Step]] = {}
     with torch.no_grad():
         for name in backends:
@@ -74,10 +69,16 @@ def _times(
     return times
 
 
-class _Trial:
+class Trial:
     """One call, whose passes each backend runs directly, without autograd between them."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, workload: Workload, device: torch.device, grad: bool) -> None:
+        call = workload.make(device)
+        if not workload.cache:
+            call.keywords["finite_padding"] = True  # ranking adds the copies that other calls need
+        for x in call.q, call.keywords.get("bias"), call.keywords.get("sinks"):
+            if grad and x is not None:
+                x.requires_grad_()
         self.problem, self.tensors, self.options = checked_call(*call)
         self.d_out = torch.randn((*call.q.shape[:-1], self.problem.dim_v), dtype=call.q.dtype, device=call.q.device)
         # With a mean, dv grows with every query, and a sum that is kept in 16 bits stalls. It must still fit float16.
@@ -87,7 +88,7 @@ class _Trial:
         self.plain = self.problem._replace(dropout_p=0.0)
         self.truth: Sample | None = sample_truth(self.plain, call, self.d_out if self.problem.grad else None)
 
-    def checked_steps(self, name: str) -> dict[Pass, timing.Step]:
+    def checked_steps(self, name: str, is_tf32: bool = False) -> dict[Pass, timing.Step]:
         """The passes that the backend serves. Raises if it is wrong."""
         without_gradients = self.problem._replace(grad=False, bias_grad=False, sinks_grad=False)
         problem = next((p for p in (self.problem, without_gradients) if self._serves(name, p)), None)
@@ -98,7 +99,7 @@ class _Trial:
         gradients = backward(saved) if problem.grad else None
         errors = self.truth.errors(saved.out, gradients[:3] if gradients else ()) if self.truth else {}
         for part, error in errors.items():
-            if not error <= _TOLERANCE[problem.dtype]:
+            if not error <= (_TF32_TOLERANCE if is_tf32 else _TOLERANCE[problem.dtype]):
                 raise WrongResult(f"the relative error of {part} is {error:.2g}")
         if not all(x is None or x.isfinite().all() for x in (saved.out, *(gradients or ()))):
             raise WrongResult("the output or a gradient is not finite")

@@ -6,7 +6,7 @@ import typer
 
 import attnhub
 from attnhub.call.errors import UnsupportedError
-from attnhub.cli import bench, explain, info, run, tune, verify
+from attnhub.cli import bench, explain, info, run, tune, verify, warm
 from attnhub.cli.output import errors, printable
 
 app = typer.Typer(
@@ -36,6 +36,7 @@ app.command()(info.info)
 app.command()(explain.explain)
 app.command()(bench.bench)
 app.command()(tune.tune)
+app.command()(warm.warm)
 app.command()(verify.verify)
 app.command(context_settings=run.SETTINGS)(run.run)
 

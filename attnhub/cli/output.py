@@ -25,6 +25,13 @@ errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 GpuOption = Annotated[str | None, typer.Option(help='A GPU by name, such as h100, "RTX 4090", mi300x or sm_89.')]
+JobsOption = Annotated[
+    int | None, typer.Option(min=1, help="Processes that build kernels. The default is one a core, up to 16.")
+]
+
+
+def say(line: str) -> None:
+    errors.print(printable(line), soft_wrap=True)
 
 
 def user_path(given: Path) -> Path:

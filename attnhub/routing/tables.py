@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from attnhub.call.errors import RoutesWarning, suggest, warn
-from attnhub.registry import files
+from attnhub.registry import files, versioned
 from attnhub.registry.specs import registry
 from attnhub.registry.targets import Target
 from attnhub.routing import stored
@@ -28,10 +27,7 @@ class Measurements(NamedTuple):
 
 
 def own_table_path(target: Target) -> Path:
-    if named := os.environ.get("ATTNHUB_ROUTES", "").strip():
-        return Path(os.path.expanduser(named))  # as a shell does. Path's own raises for "~routes.json"
-    folder = Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
-    return folder / "attnhub" / f"routes-{re.sub('[^a-z0-9]+', '-', target.gpu.name.lower())}.json"
+    return versioned.own_path(os.environ.get("ATTNHUB_ROUTES", ""), "routes", target.gpu)
 
 
 def package_versions() -> dict[str, str]:

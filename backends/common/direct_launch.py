@@ -37,6 +37,26 @@ def traits(values: Sequence[Any]) -> tuple[Any, ...]:
     ])  # fmt: skip
 
 
+def build_key(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Equal for the launches of a kernel that share a binary on NVIDIA. Too slow for a call: it is to plan builds."""
+    key: list[Any] = [kernel.fn]
+    for parameter, x in zip(inspect.signature(kernel.fn).parameters.values(), arguments, strict=True):
+        if parameter.annotation is tl.constexpr:
+            key.append(repr(x))
+        elif hasattr(x, "block_shape"):  # a TMA descriptor
+            key.append(repr((x.base.dtype, x.block_shape, x.layout)))
+        elif type(x) is int and parameter.name in getattr(kernel, "do_not_specialize", ()):
+            key.append(x >> 31)
+        else:
+            key.append(repr(traits([x])))
+    return tuple(key)
+
+
+def is_jitted(x: object) -> bool:
+    """Whether `x` is a Triton or Gluon function, or one that Triton runs as it compiles."""
+    return isinstance(x, triton.runtime.jit.JITCallable)
+
+
 def binary_of(compiled: Any) -> Binary:
     """A function that does `compiled[grid](*arguments)`. Any descriptors must be the kernel's first arguments."""
 

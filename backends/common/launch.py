@@ -4,9 +4,11 @@ A launch's variant is a cheap key that is equal for two launches only if Triton 
 The first launch of a variant goes through Triton, and later ones go straight to its binary.
 """
 
+import contextlib
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,6 +17,7 @@ import triton.language as tl
 from attnhub.plugin import Problem
 
 from . import direct_launch
+from .building import building
 from .tiles import Tile
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -42,6 +45,39 @@ class Pointer:
         return self._address
 
 
+class Launch(NamedTuple):
+    """One that was listed, and not made."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    tile: Tile | None
+    warps: int
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the launches that share a binary."""
+        return direct_launch.build_key(self.kernel, self.arguments), self.tile, self.warps
+
+    def build(self) -> Any:
+        """Returns the compiled kernel, which Triton's disk cache now holds."""
+        with building(self.kernel):
+            return self.kernel.warmup(*self.arguments, grid=(1,), **_options(self.tile, self.warps))
+
+
+_listed: ContextVar[list[Launch] | None] = ContextVar("listed", default=None)
+
+
+@contextlib.contextmanager
+def listing() -> Iterator[list[Launch]]:
+    """Yields a list that receives the launches on meta tensors in the block. They are neither built nor run."""
+    launches: list[Launch] = []
+    token = _listed.set(launches)
+    try:
+        yield launches
+    finally:
+        _listed.reset(token)
+
+
 class Launcher:
     """Launches kernels and keeps their binaries, by variant."""
 
@@ -57,8 +93,10 @@ class Launcher:
         key = kernel.fn, device, tile, variant
         if binary := self._binaries.get(key):
             binary(grid, arguments, device)
-        elif (compiled := _launch_through_triton(kernel, grid, arguments, tile, warps)) and _IS_DIRECT:
-            self._binaries[key] = direct_launch.binary_of(compiled)
+        elif (listed := _listed.get()) is not None:
+            listed.append(Launch(kernel, arguments, tile, warps))
+        elif compiled := _launch_through_triton(kernel, grid, arguments, tile, warps):
+            self._binaries[key] = direct_launch.binary_of(compiled) if _IS_DIRECT else _indirect(kernel, tile, warps)
 
 
 def launcher_for(problem: Problem, fixed: Hashable = None) -> Launcher:
@@ -82,18 +120,32 @@ def _launch_through_triton(
     kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, warps: int
 ) -> Any:
     """Returns the compiled kernel, or None in the interpreter."""
-    options = {"num_warps": warps, "enable_fp_fusion": True}  # Triton 3.10 turns fusion off unless asked
-    if tile:
-        options["num_warps"], options["num_stages"] = tile.warps, tile.stages
-        if tile.registers:
-            options["maxnreg"] = tile.registers
+    options = _options(tile, warps)
     if not INTERPRETED:
-        return kernel[grid](*arguments, **options)
+        with building(kernel):
+            return kernel[grid](*arguments, **options)
     from .interpreter import repaired
 
     with repaired():
         kernel[grid](*arguments, **options)
     return None
+
+
+def _indirect(kernel: Any, tile: Tile | None, warps: int) -> direct_launch.Binary:
+    """For where every launch must go through Triton."""
+    options = _options(tile, warps)
+    return lambda grid, arguments, device: kernel[grid](*arguments, **options)
+
+
+def _options(tile: Tile | None, warps: int) -> dict[str, int]:
+    options = {"num_warps": warps, "enable_fp_fusion": True}  # Triton 3.10 turns fusion off unless asked
+    if tile:
+        options["num_warps"], options["num_stages"] = tile.warps, tile.stages
+        if (tile.registers or tile.waves) and not INTERPRETED:  # each vendor's compiler refuses the other's option
+            is_amd = triton.runtime.driver.active.get_current_target().backend == "hip"
+            name, value = ("waves_per_eu", tile.waves) if is_amd else ("maxnreg", tile.registers)
+            options |= {name: value} if value else {}
+    return options
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,10 +1,10 @@
 """Tile shapes by GPU family, from configs/tiles.toml."""
 
 import functools
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from attnhub.plugin import Problem
 from attnhub.registry import files
@@ -13,6 +13,7 @@ from attnhub.registry.schema import Data, matches
 Trait = Literal["float32", "dense_scores", "dropout", "short"]
 
 _SHORT = 512  # with fewer keys or queries than this to walk, a kernel's start and end outweigh its loop
+FEW_KEYS, FEW_QUERIES = 1, 2
 
 
 class Tile(NamedTuple):
@@ -20,7 +21,24 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None  # a cap that lets more programs share an SM; NVIDIA only
+    registers: int = 0  # on NVIDIA, a cap that lets more programs share an SM
+    waves: int = 0  # on AMD, `waves_per_eu`, which does the same. With 0, either is left to the compiler
+
+    def __str__(self) -> str:
+        return str(list(self[: 6 if self.waves else 5 if self.registers else 4]))
+
+
+def _check(tile: Tile) -> Tile:
+    if not {tile.queries, tile.keys} <= {16, 32, 64, 128, 256}:
+        raise ValueError(f"{tile}: queries and keys must be powers of two from 16 to 256")
+    if tile.warps not in (1, 2, 4, 8, 16) or not 1 <= tile.stages <= 16:
+        raise ValueError(f"{tile}: warps must be a power of two up to 16, and stages from 1 to 16")
+    if not (tile.registers == 0 or 32 <= tile.registers <= 255) or not 0 <= tile.waves <= 16:
+        raise ValueError(f"{tile}: registers must be 0 or from 32 to 255, and waves from 0 to 16")
+    return tile
+
+
+CheckedTile = Annotated[Tile, AfterValidator(_check)]
 
 
 class Tiles(Data):
@@ -35,6 +53,9 @@ class Tiles(Data):
     paged: Tile | None = None  # for decoding from pages, with as many queries as `decode`
     paged_few: Tile | None = None  # the same for a few sequences, with room for only one program an SM
     columns: int = 512  # a wider output is shared among programs, each of which computes the scores
+
+    def __hash__(self) -> int:
+        return id(self)  # as for a Family
 
     def for_pages(self) -> Tile:
         """Looking up a page takes a stage of its own, so the same loads in flight need twice the stages."""
@@ -51,12 +72,17 @@ class Tiles(Data):
 
 class Family(Data):
     architectures: tuple[str, ...]
+    shared_kib: int  # what one program may have on each of them
     float32: Literal["ieee", "tf32x3"]  # how to multiply float32 at float32 accuracy
     fast_tanh: bool = False
     tiles: tuple[Tiles, ...]
 
     def __hash__(self) -> int:
         return id(self)  # hashing every row would take longer than a launch
+
+    def fits_in(self, other: "Family") -> bool:
+        """Whether these tiles can run on the GPUs of the other family."""
+        return self.shared_kib <= other.shared_kib and self.float32 == other.float32
 
     def row_for(self, problem: Problem, short: bool) -> Tiles:
         """The first row that admits the problem. Whether it is `short` is all that depends on its sizes."""
@@ -67,13 +93,14 @@ class Family(Data):
         return next(row for row in self.tiles if dim <= row.dim and all(traits[trait] for trait in row.when))
 
     def tiles_for(self, problem: Problem) -> Tiles:
-        return self.row_for(problem, is_short(problem))
+        return self.row_for(problem, short=bool(shortness(problem) & FEW_KEYS))
 
 
-def is_short(problem: Problem, walks_queries: bool = False) -> bool:
+def shortness(problem: Problem) -> int:
+    """Which walks are short: FEW_KEYS, FEW_QUERIES, their sum or 0."""
     if problem.left is None or problem.right is None:
-        return (problem.seq_q if walks_queries else problem.seq_k) < _SHORT
-    return problem.left + problem.right < _SHORT
+        return (1 if problem.seq_k < _SHORT else 0) + (2 if problem.seq_q < _SHORT else 0)
+    return 3 if problem.left + problem.right < _SHORT else 0
 
 
 @functools.cache

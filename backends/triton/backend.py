@@ -6,6 +6,7 @@ import triton
 from attnhub.plugin import Backend, Found, Problem
 from attnhub.registry.targets import target_of
 
+from ..common import tuned
 from ..common.preparing import PreparingBackend
 from ..common.tiles import family_of
 from ..common.toolchain import require_triton
@@ -17,6 +18,7 @@ from .prepared import Prepared
 
 class TritonCuda(PreparingBackend):
     interpreted_as = "sm_90"  # whose tiles the interpreter uses
+    tuned: dict[tuned.Kind, tuned.TileSet]
 
     def probe(self, device: torch.device) -> Found:
         require_triton(device)
@@ -25,13 +27,16 @@ class TritonCuda(PreparingBackend):
         else:
             num_sms = torch.cuda.get_device_properties(device).multi_processor_count
             self.aim_at(target_of(device).gpu.architecture, num_sms)
+        gpu = target_of(device).gpu
+        self.family, self.tuned = tuned.tiles_for(gpu, self.architecture, tuned.own_table(gpu, self.architecture))
         return Found(triton.__version__)
 
     def aim_at(self, architecture: str, num_sms: int) -> None:
-        self.family, self.num_sms = family_of(architecture), num_sms
+        self.architecture, self.family, self.num_sms = architecture, family_of(architecture), num_sms
+        self.tuned = {}
 
     def prepare(self, problem: Problem) -> Backend:
-        return _Passes(problem, self.family, self.num_sms)
+        return _Passes(problem, self.family, self.num_sms, self.tuned)
 
 
 class TritonRocm(TritonCuda):

@@ -1,10 +1,14 @@
-"""Choosing the KernelConfig of each portable kernel. The tiles come from configs/tiles.toml."""
+"""Choosing the KernelConfig of each portable kernel. The tiles come from configs/tiles.toml, or from the tuner."""
+
+import functools
+from collections.abc import Mapping
 
 from attnhub.plugin import Problem
 
 from ..common.config import KernelConfig
 from ..common.launch import ceil_div, new_tuple, padded
-from ..common.tiles import Family, Tile, Tiles, is_short
+from ..common.tiles import FEW_KEYS, FEW_QUERIES, Family, Tile, Tiles, shortness
+from ..common.tuned import Kind, TileSet, kind_of
 
 MAX_SPLITS = 128
 MIN_SPLIT_KEYS = 256
@@ -18,68 +22,113 @@ _BUSY_WARPS = 16  # on an SM. Half as many saturate the memory, which is what bo
 
 
 class Configs:
-    """The configs of a prepared problem. Each call's own sizes choose among them."""
+    """The configs of a prepared problem. Each call's own sizes choose among them.
 
-    def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
+    A tuned tile runs only as it was checked. Tiles that are cut down or halved derive from the family's.
+    """
+
+    def __init__(
+        self, problem: Problem, family: Family, num_sms: int, tuned: Mapping[Kind, TileSet] | None = None
+    ) -> None:
         self._num_sms, self._group = num_sms, problem.heads // problem.kv_heads
-        self._rows = family.row_for(problem, short=False), family.row_for(problem, short=True)
+        long, short = family.row_for(problem, short=False), family.row_for(problem, short=True)
+        # Each of these is indexed by `shortness`.
+        self._rows = long, short, long, short
         self._columns = [min(row.columns, padded(problem.dim_v)) for row in self._rows]
-        self._streaming = [row.for_pages() if problem.page_size else row.decode for row in self._rows]
+        self._tiles = self._untuned = _tile_sets(long, short, problem.call == "cache", problem.page_size is not None)
+        if tuned:
+            self._tiles = tuple(map(tuned.get, kind_of(problem).at_every_length(), self._untuned))
+
+    def tiles(self, problem: Problem) -> TileSet:
+        """Those that the tuner may replace."""
+        return self._tiles[shortness(problem)]
 
     def forward(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
         """The config, and the columns of the output in one program."""
-        at = is_short(problem)
-        return self._by_queries(problem, self._rows[at].forward), self._columns[at]
+        at = shortness(problem)
+        if problem.seq_q > _SMALL < problem.seq_k or self._has_few_blocks(problem):
+            tile = self._tiles[at]["forward"]
+        else:
+            tile = _cut_down(problem, self._untuned[at]["forward"], owns_keys=False)
+        return self._by_queries(problem, tile), self._columns[at]
 
     def backward(self, problem: Problem) -> tuple[KernelConfig[Tile], KernelConfig[Tile], Tile | None]:
         """The configs for dQ and for dK and dV, and the tile for dV if that has a launch of its own."""
-        dq, row = self._rows[is_short(problem)].dq, self._rows[is_short(problem, walks_queries=True)]
-        dv = row.dv and self._by_keys(problem, row.dv).tile
-        return self._by_queries(problem, dq), self._by_keys(problem, row.dkv), dv
+        if problem.seq_q > _SMALL < problem.seq_k or self._has_few_blocks(problem):
+            tiles = self._tiles[shortness(problem)]
+            dq, dkv, dv = tiles["dq"], tiles["dkv"], tiles.get("dv")
+        else:
+            tiles = self._untuned[shortness(problem)]
+            dq, dkv = _cut_down(problem, tiles["dq"], owns_keys=False), _cut_down(problem, tiles["dkv"], owns_keys=True)
+            dv = _cut_down(problem, tiles["dv"], owns_keys=True) if "dv" in tiles else None
+        return self._by_queries(problem, dq), self._by_keys(problem, dkv), dv
 
     def bias_tile(self, problem: Problem) -> Tile:
-        tile = self._rows[is_short(problem)].bias
-        return self._fitted(problem, tile, owns_keys=False)._replace(stages=tile.stages)
+        if problem.seq_q > _SMALL < problem.seq_k or self._has_few_blocks(problem):
+            return self._tiles[shortness(problem)]["bias"]
+        tile = self._untuned[shortness(problem)]["bias"]
+        return _cut_down(problem, tile, owns_keys=False)._replace(stages=tile.stages)
 
     def decode(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
         """The config of a cache call, and the columns of the output in one program."""
-        at = is_short(problem)
-        return _decode_config(problem, self._rows[at], self._streaming[at], self._num_sms), self._columns[at]
+        at = shortness(problem)
+        return _decode_config(problem, self._rows[at], self._tiles[at]["decode"], self._num_sms), self._columns[at]
 
     def splits(self, tile: Tile, programs: int, length: int) -> int:
         """Into how many parts to cut the `length` that each program walks, so that together they fill the GPU."""
         return min(_BUSY_WARPS * self._num_sms // (tile.warps * programs), length // _MIN_SPLIT_LENGTH, MAX_SPLITS) or 1
 
     def _by_queries(self, problem: Problem, tile: Tile) -> KernelConfig[Tile]:
-        tile, splits = self._fitted(problem, tile, owns_keys=False), 1
+        splits = 1
         if problem.seq_k >= 2 * _MIN_SPLIT_LENGTH:
             programs = problem.heads * _blocks(problem, problem.seq_q, problem.tokens_q, tile.queries)
             splits = self.splits(tile, 2 * programs, _reach(problem, problem.seq_k, tile.queries))
         return new_tuple(KernelConfig, (tile, splits, 0, False))
 
     def _by_keys(self, problem: Problem, tile: Tile) -> KernelConfig[Tile]:
-        tile, splits = self._fitted(problem, tile, owns_keys=True), 1
+        splits = 1
         if problem.seq_q * self._group >= 2 * _MIN_SPLIT_LENGTH:
             programs = problem.kv_heads * _blocks(problem, problem.seq_k, problem.tokens_k, tile.keys)
             queries = _reach(problem, problem.seq_q, tile.keys)
             splits = min(self.splits(tile, programs, queries * self._group), ceil_div(queries, tile.queries))
         return new_tuple(KernelConfig, (tile, splits, 0, False))
 
-    def _fitted(self, problem: Problem, tile: Tile, owns_keys: bool) -> Tile:
-        """The tile, cut down to short sequences. One of 16 tokens takes a single warp, so an SM runs dozens at once."""
-        seq_q, seq_k = problem.seq_q, problem.seq_k
-        if seq_q > _SMALL < seq_k:
-            return tile
-        blocks = problem.batch * problem.heads * ceil_div(seq_q, _SMALL) * ceil_div(seq_k, _SMALL)
-        if blocks < _MANY_BLOCKS * self._num_sms:
-            return tile
-        queries, keys = min(tile.queries, padded(seq_q)), min(tile.keys, padded(seq_k))
-        if (queries, keys) == tile[:2]:
-            return tile
-        warps = tile.warps * keys // tile.keys if owns_keys else tile.warps * queries // tile.queries
-        if seq_q <= queries if owns_keys else seq_k <= keys:  # its loop has one step
-            return Tile(queries, keys, warps or 1, min(tile.stages, 2))
-        return Tile(queries, keys, max(warps, min(tile.warps, 4)), tile.stages)
+    def _has_few_blocks(self, problem: Problem) -> bool:
+        blocks = problem.batch * problem.heads * ceil_div(problem.seq_q, _SMALL) * ceil_div(problem.seq_k, _SMALL)
+        return blocks < _MANY_BLOCKS * self._num_sms
+
+
+@functools.lru_cache(maxsize=256)
+def _tile_sets(long: Tiles, short: Tiles, is_cache: bool, is_paged: bool) -> tuple[TileSet, ...]:
+    """A family's tiles for each `shortness`."""
+    sets: list[TileSet] = []
+    for at in range(4):
+        by_queries, by_keys = short if at & FEW_KEYS else long, short if at & FEW_QUERIES else long
+        if is_cache:
+            sets.append({"decode": by_queries.for_pages() if is_paged else by_queries.decode})
+        else:
+            tiles: TileSet = {
+                "forward": by_queries.forward,
+                "dq": by_queries.dq,
+                "dkv": by_keys.dkv,
+                "bias": by_queries.bias,
+            }
+            if by_keys.dv:
+                tiles["dv"] = by_keys.dv
+            sets.append(tiles)
+    return tuple(sets)
+
+
+def _cut_down(problem: Problem, tile: Tile, owns_keys: bool) -> Tile:
+    """The tile, cut down to short sequences. One of 16 tokens takes a single warp, so an SM runs dozens at once."""
+    seq_q, seq_k = problem.seq_q, problem.seq_k
+    queries, keys = min(tile.queries, padded(seq_q)), min(tile.keys, padded(seq_k))
+    if (queries, keys) == tile[:2]:
+        return tile
+    warps = tile.warps * keys // tile.keys if owns_keys else tile.warps * queries // tile.queries
+    if seq_q <= queries if owns_keys else seq_k <= keys:  # its loop has one step
+        return Tile(queries, keys, warps or 1, min(tile.stages, 2))
+    return Tile(queries, keys, max(warps, min(tile.warps, 4)), tile.stages)
 
 
 def _blocks(problem: Problem, seq: int, tokens: int, block: int) -> int:
@@ -106,7 +155,7 @@ def _decode_config(problem: Problem, row: Tiles, streaming: Tile, num_sms: int) 
         return KernelConfig(tile, min(num_sms // programs, most_splits) or 1)
     if not is_paged and 3 * num_sms < programs <= 6 * num_sms and tile.stages > 1 and tile.keys >= 64:
         # The sequences of a dense cache are mostly about as long. With half tiles all run at once, and end together.
-        return KernelConfig(Tile(tile.queries, tile.keys // 2, tile.warps // 2, tile.stages, tile.registers))
+        return KernelConfig(Tile(tile.queries, tile.keys // 2, tile.warps // 2, *tile[3:]))
     if is_paged and row.paged_few and batch > 1 and programs <= 3.5 * num_sms:
         if keys < _SHORT_CACHE and programs > num_sms:
             return KernelConfig(streaming, 1, batch)

@@ -7,12 +7,13 @@ from ..common.append import Appender
 from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import Family
+from ..common.tuned import Kind, TileSet
 from .config import Configs
 
 
 class Prepared:
-    def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
-        self.configs = Configs(problem, family, num_sms)
+    def __init__(self, problem: Problem, family: Family, num_sms: int, tuned: dict[Kind, TileSet]) -> None:
+        self.configs = Configs(problem, family, num_sms, tuned)
         self.features = FeatureBinder(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)

@@ -10,10 +10,14 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from attnhub.backends.common.launch import INTERPRETED, launch  # noqa: E402
+from attnhub.backends.common.launch import INTERPRETED, Launcher  # noqa: E402
 from attnhub.backends.hopper import compat  # noqa: E402
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
+
+
+def launch(kernel, grid, *arguments):
+    Launcher().launch(kernel, grid, arguments, -1, None)
 
 
 def parameters(function):

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -259,6 +260,20 @@ class TestTune:
         assert (Path("routes.json").read_bytes(), lengths_at("routes.json.partial")) == (earlier, [4, 8])
         assert command("--output", "routes.json")[0] == 0
         assert lengths_at("routes.json") == [4, 8, 12] and not Path("routes.json.partial").exists()
+
+    @pytest.mark.parametrize(
+        ("options", "again"), [([], [12]), (["--fresh"], [4, 8, 12]), (["--backend", "auto"], [4, 8, 12])]
+    )
+    @pytest.mark.parametrize("versions", [{}, {"versions": {"torch": "2.0.0"}}], ids=["in the table", "beside it"])
+    def test_a_stopped_run_is_resumed(self, command, interrupted, monkeypatch, versions, options, again):
+        self.write_earlier(**versions)
+        interrupted("routes.json")
+        monkeypatch.setattr(tune, "measure", measure := mock.Mock(wraps=tune.measure))
+        assert command("--output", "routes.json", *options)[0] == 0
+        assert [call.args[0].seq for call in measure.call_args_list] == again
+        table = tables.own_table(Path("routes.json"), resolve(None))
+        assert [point.call.seq for point in table.points] == [4, 8, 12] and table.unfinished is None
+        assert table.points[1].times.get("sdpa-cpu") != {"forward": (7.0, 7.0)}  # the earlier table's
 
     def test_a_complete_run_replaces_the_earlier_table(self, command):
         self.write_earlier()

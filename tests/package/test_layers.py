@@ -11,7 +11,7 @@ from tests.support.helpers import ROOT
 # A layer may import only from itself and those before it.
 HUB = [
     "call", "plugin", "registry", "routing", "runtime", "api", "integrations", "flash_attn", "flash_attn_interface",
-    "xformers", "distributed", "conformance", "bench", "cli", "__main__",
+    "xformers", "distributed", "conformance", "bench", "tuning", "cli", "__main__",
 ]  # fmt: skip
 MAY_IMPORT = {layer: set(HUB[: at + 1]) for at, layer in enumerate(HUB)} | {
     f"backends.{folder}": {"call", "plugin", "registry", *(f"backends.{name}" for name in (folder, *below))}
@@ -20,6 +20,7 @@ MAY_IMPORT = {layer: set(HUB[: at + 1]) for at, layer in enumerate(HUB)} | {
         "triton": ["support", "common"], "hopper": ["support", "common"], "adapters": ["support", "common", "chunked"],
     }.items()
 }  # fmt: skip
+MAY_IMPORT["tuning"] |= {"backends.common", "backends.triton"}  # it exists for our own kernels
 FILES = {
     ".".join((*prefix, *file.relative_to(ROOT).with_suffix("").parts)): file
     for folder, prefix in (("attnhub", ()), ("backends", ("attnhub",)))

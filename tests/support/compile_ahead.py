@@ -20,7 +20,6 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from attnhub.api.explain import checked_call
 from attnhub.conformance.case import Case, Inputs
@@ -29,6 +28,7 @@ from attnhub.registry import probing
 from attnhub.registry.specs import registry
 from attnhub.registry.targets import resolve
 from attnhub.routing.eligibility import Requirements, unsupported_reasons
+from attnhub.tuning.compiling import StubDriver, spill_of
 
 _BARE = Case(queries=(1024,), heads=4, kv_heads=2, causal=True, return_lse=False)
 _BANDED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
@@ -50,23 +50,6 @@ VARIANTS = {
     "packed": [replace(_BANDED, call="packed", deterministic=True)],
     "deterministic": [replace(_BARE, deterministic=True)],
 }
-
-
-class StubDriver:
-    def __init__(self, architecture):
-        if architecture.startswith("sm_"):
-            self.target = GPUTarget("cuda", int(architecture[3:]), 32)
-        else:
-            self.target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return self.target  # only a cache key
-
-    def get_current_stream(self, device):
-        return 0
 
 
 @contextlib.contextmanager
@@ -124,22 +107,13 @@ def launch_case(backend, case, backward=True):
 
 
 def resources(kernel):
-    if "amdgcn" in kernel.asm:
-        code = kernel.asm["amdgcn"]
-        spill = re.search(r"\.private_segment_fixed_size:\s+(\d+)", code)
-    else:
-        code = kernel.asm["ptx"]
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        spill = re.search(r"STACK:(\d+)", usage)
+    code = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
     matrix = re.search(r"v_mfma|v_wmma|tcgen05\.mma|wgmma\.mma_async|mma\.sync", code)
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
         "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
-        "spill": int(spill[1]),
+        "spill": spill_of(kernel),
         "matrix": matrix and matrix[0],
     }
 

@@ -12,6 +12,7 @@ from typing import get_args
 import typer
 from pydantic import BaseModel
 
+from attnhub.backends.common import tuned
 from attnhub.bench.compare import Measurement
 from attnhub.bench.report import Benchmark
 from attnhub.cli import app
@@ -32,6 +33,7 @@ MODULES = [
 RESULTS = report.Capabilities, report.BackendStatus, report.Support, Benchmark, Measurement
 # A file leaves out the fields that have their defaults, so those are part of its format.
 FILES = stored.RouteTable, stored.Point, stored.SavedCalls, Workload, schema.Gpu
+FILES += stored.Unfinished, tuned.TileTable, tuned.Entry, tuned.Kind
 PLUGIN_FILES = schema.BackendSpec, schema.Limit, schema.Range, schema.Evidence
 
 
@@ -73,7 +75,7 @@ def surface():
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
             yield from (f"attnhub {name} {flag}" for flag in (*option.opts, *option.secondary_opts))
-    source = "".join(path.read_text() for path in (ROOT / "attnhub").rglob("*.py"))
+    source = "".join(path.read_text() for folder in ("attnhub", "backends") for path in (ROOT / folder).rglob("*.py"))
     yield from sorted(set(re.findall(r'"(ATTNHUB_[A-Z_]+)"', source)))
 
 

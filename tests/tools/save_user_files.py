@@ -37,7 +37,7 @@ def main(folder):
     with attnhub.record(save=folder / "calls.json"):
         make_calls()
     files = "--calls", folder / "calls.json", "--output", folder / "routes.json"
-    subprocess.run([sys.executable, "-m", "attnhub", "tune", *files], check=True)
+    subprocess.run([sys.executable, "-m", "attnhub", "tune", "--no-tiles", *files], check=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Searching for the portable kernels' tiles, and building kernels ahead. No call ever comes here."""

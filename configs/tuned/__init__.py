@@ -1,0 +1,1 @@
+"""Tiles that `attnhub tune` found, a file for each GPU model."""
