@@ -1,7 +1,7 @@
 """The interface of a backend. The built-in ones and those of other packages use the same one."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,16 @@ class Backend:
         from this one only in batch, lengths, tokens and the shapes of bias and mask, and tensors with any strides.
         """
         return self
+
+    def builds(
+        self, problem: Problem, tensors: Tensors, pass_: Literal["forward", "backward"]
+    ) -> Sequence[Callable[[], object]]:
+        """Returns functions that compile what this pass will launch: by default, none.
+
+        Before the first training call of a kind, those of both passes run on a thread each. Their errors are ignored,
+        so a pass must still compile whatever it lacks.
+        """
+        return ()
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         raise NotImplementedError

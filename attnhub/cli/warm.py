@@ -40,12 +40,16 @@ def warm(
             failures, summary = _build_and_run(steps, target, choice, jobs or default_jobs())
         else:
             failures, summary = _run_all(steps, set(), target, choice), "Our Triton kernels do not run here"
-    print(f"{summary}. Warmed {len(workloads)} calls in {time.monotonic() - began:.1f} s")
+    print(
+        f"{summary}. Warmed {len(workloads) - len(failures)} of {len(workloads)} calls in {time.monotonic() - began:.1f} s"
+    )
     if failures:
         raise Exit(1)
 
 
-def _build_and_run(steps: list[tuple[Workload, bool]], target: Target, choice: str, jobs: int) -> tuple[int, str]:
+def _build_and_run(
+    steps: list[tuple[Workload, bool]], target: Target, choice: str, jobs: int
+) -> tuple[set[Workload], str]:
     import triton
 
     from attnhub.tuning import compiling, warming
@@ -61,17 +65,20 @@ def _build_and_run(steps: list[tuple[Workload, bool]], target: Target, choice: s
     return failures, f"Built {ahead} kernels in parallel and {len(rest)} in turn, in {triton.knobs.cache.dir}"
 
 
-def _run_all(steps: list[tuple[Workload, bool]], needed: set[object], target: Target, choice: str) -> int:
-    """A real run builds what no list of launches shows: guards, Triton's launchers, and other projects' kernels."""
+def _run_all(steps: list[tuple[Workload, bool]], needed: set[object], target: Target, choice: str) -> set[Workload]:
+    """A real run builds what no list of launches shows: guards, Triton's launchers, and other projects' kernels.
+
+    Returns the calls that failed.
+    """
     assert target.device is not None
-    needed, failures = needed | set(distinct([workload for workload, _ in steps])), 0
+    needed, failures = needed | set(distinct([workload for workload, _ in steps])), set()
     with progress_bar() as bar, measuring_on(target.device):
         for workload, grad in bar.track([step for step in steps if step[0] in needed], description="running"):
             try:
                 _run(workload, grad, target.device, choice)
             except (UnsupportedError, torch.OutOfMemoryError, ValueError) as error:
                 say(f"{problem_of(workload)}: skipped{' with gradients' * grad}: {summarize(error)}")
-                failures += 1
+                failures.add(workload)
     return failures
 
 

@@ -24,6 +24,7 @@ from attnhub.routing.decision import Decision
 from attnhub.routing.reasons import list_reasons
 from attnhub.routing.router import Router
 from attnhub.runtime import crosscheck, dropout
+from attnhub.runtime.first_call import BuildingFirst
 from attnhub.runtime.recording import is_watched, watching
 
 # The output, the LSE, the state of the generator, and the plan that ran, which the backward pass must use.
@@ -59,6 +60,8 @@ class Plan:
         prepared = {name: _prepared(name, target, problem) for name in set(names)}
         self._forward: Backend = prepared[names[0]]
         self._backward: Backend = prepared[names[1]]
+        if problem.grad:
+            self._forward = BuildingFirst(self._forward, names, target)
         # The faster plan that a shape moves to once it has repeated, and the calls that it takes to repay that.
         self._break_even = router.calls_to_repay_planning(route)
         self._better = Plan(problem, device, options, may_plan=True) if self._break_even else None

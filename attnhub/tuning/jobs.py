@@ -7,16 +7,17 @@ from typing import NamedTuple
 import torch
 
 from attnhub.api.explain import checked_call
-from attnhub.backends.common.launch import Launch, listing
+from attnhub.backends.common.launch import Launch
+from attnhub.backends.common.preparing import PreparingBackend
 from attnhub.conformance.case import Case, Inputs
-from attnhub.plugin import Backend, Problem
+from attnhub.plugin import Problem
 from attnhub.registry.workloads import Call, Workload
 
 META = torch.device("meta")
 
 
 class Job(NamedTuple):
-    backend: Backend  # probed, and with the tiles to use. It is copied to other processes
+    backend: PreparingBackend  # probed, and with the tiles to use. It is copied to other processes
     call: Workload | Case
     grad: bool
     tf32: bool = False
@@ -45,14 +46,7 @@ def launches_of(job: Job) -> tuple[list[Launch], list[Launch]]:
         problem, tensors, _ = checked_call(*inputs_of(job.call, job.grad, META))
     if problem.dropout_p:
         tensors = tensors._replace(seed=torch.empty(2, dtype=torch.int32, device=META))
-    passes = job.backend.prepare(problem)
-    with torch.no_grad():
-        with listing() as forward:
-            saved = (passes.cache if problem.call == "cache" else passes.forward)(problem, tensors)
-        with listing() as backward:
-            if problem.grad:
-                passes.backward(problem, tensors, saved, saved.out, saved.lse if problem.lse_grad else None)
-    return forward, backward
+    return job.backend.launches(problem, tensors)
 
 
 @contextlib.contextmanager

@@ -21,8 +21,6 @@ from attnhub.tuning.builders import Builders
 from attnhub.tuning.compiling import Built
 from attnhub.tuning.jobs import Job, launches_of, problem_of
 
-_OURS = "triton-"
-
 
 class Task(NamedTuple):
     """One binary, and the first call that needs it."""
@@ -38,7 +36,7 @@ def tasks_for(calls: list[tuple[Workload, bool]], target: Target, choice: str) -
     for workload, grad in calls:
         for name, pass_ in _routes(workload, grad, target, choice):
             backend = installed(name, target).backend
-            if name.startswith(_OURS) and isinstance(backend, PreparingBackend):
+            if isinstance(backend, PreparingBackend):
                 job = Job(backend, workload, grad and pass_ == "backward")
                 forward, backward = launches_of(job)
                 for at, launch in enumerate(backward, len(forward)) if job.grad else enumerate(forward):

@@ -12,7 +12,7 @@ import triton
 
 from .direct_launch import is_jitted
 
-_LONG_SECONDS = 3.0
+_LONG_SECONDS = 5.0
 _logger = logging.getLogger("attnhub")
 
 
@@ -22,7 +22,8 @@ def building(kernel: Any) -> Iterator[None]:
     settle_cache_key(kernel)
     notice = threading.Timer(_LONG_SECONDS, _announce, [kernel.fn.__module__, kernel.fn.__name__])
     notice.daemon = True
-    notice.start()
+    with contextlib.suppress(RuntimeError):  # no thread can start, which must not fail the build
+        notice.start()
     try:
         yield
     finally:
@@ -32,7 +33,7 @@ def building(kernel: Any) -> Iterator[None]:
 def _announce(module: str, name: str) -> None:
     _logger.warning(
         "attnhub: Triton is building %s.%s, and will keep it in %s. `attnhub warm` builds ahead",
-        module.split(".")[-2], name, triton.knobs.cache.dir,
+        module.removeprefix("attnhub.backends."), name, triton.knobs.cache.dir,
     )  # fmt: skip
 
 

@@ -57,6 +57,11 @@ def is_jitted(x: object) -> bool:
     return isinstance(x, triton.runtime.jit.JITCallable)
 
 
+def build_launcher(compiled: Any) -> None:
+    """Triton 3.6 compiles a C launcher for each kernel. This puts it in the disk cache, and touches no GPU."""
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def binary_of(compiled: Any) -> Binary:
     """A function that does `compiled[grid](*arguments)`. Any descriptors must be the kernel's first arguments."""
 

@@ -1,8 +1,18 @@
-"""The base of a backend that does all its work through `prepare`."""
+"""The base of our Triton backends, which do all their work through `prepare`."""
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
 from torch import Tensor
 
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
+from attnhub.registry.vocabulary import Pass
+
+from .direct_launch import build_launcher
+from .launch import INTERPRETED, Launch, listing
 
 
 class PreparingBackend(Backend):
@@ -21,3 +31,34 @@ class PreparingBackend(Backend):
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
         return self.prepare(problem).cache(problem, tensors)
+
+    def builds(self, problem: Problem, tensors: Tensors, pass_: Pass) -> Sequence[Callable[[], object]]:
+        if INTERPRETED:
+            return ()
+        triton.runtime.driver.active.get_current_target()  # the first use makes the driver, and takes no lock
+        launches = {each.key: each for each in self.launches(problem, tensors)[pass_ == "backward"]}
+        return [functools.partial(_build, each) for each in launches.values()]
+
+    def launches(self, problem: Problem, tensors: Any) -> tuple[list[Launch], list[Launch]]:
+        """Those of the forward pass or the cache call, and those of the backward pass, with a contiguous `d_out`.
+
+        The passes run on meta tensors, and launch nothing.
+        """
+        tensors = tensors._make(_on_meta(x) if isinstance(x, Tensor) else x for x in tensors)
+        with torch.no_grad(), listing() as launches:
+            passes = self.prepare(problem)
+            saved = (passes.cache if problem.call == "cache" else passes.forward)(problem, tensors)
+            count = len(launches)
+            if problem.grad:
+                passes.backward(problem, tensors, saved, saved.out, saved.lse if problem.lse_grad else None)
+        return launches[:count], launches[count:]
+
+
+def _build(launch: Launch) -> None:
+    build_launcher(launch.build())
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    """With the strides and the alignment of `x`, on which Triton specialises."""
+    storage = torch.empty(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device="meta")
+    return storage.as_strided(x.shape, x.stride(), x.storage_offset())

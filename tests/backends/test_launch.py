@@ -27,6 +27,15 @@ def test_the_driver_gets_the_same_launches(compiler, backend, case):
     assert ours == theirs and all(stub_launches.STREAM in launch for launch in ours)
 
 
+@pytest.mark.parametrize(
+    ("backend", "kernels"),
+    [("triton-hopper", "backward forward postprocess preprocess"), ("triton-cuda", "dkv dq forward")],
+)
+def test_what_is_built_side_by_side_is_what_the_passes_launch(compiler, backend, kernels):
+    expected = [f"{name}_kernel" for name in kernels.split()]
+    assert compiler(stub_launches.builds_of_a_first_call, backend) == (expected, [])
+
+
 def test_a_profilers_hook_sees_every_launch(compiler):
     assert compiler(stub_launches.hooks_seen_by_c) == [False, True]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from unittest import mock
 
 import torch
@@ -9,7 +10,9 @@ import triton
 import triton.language as tl
 from triton.backends.nvidia import driver as nvidia
 
+from attnhub.api.explain import checked_call
 from attnhub.backends.common import direct_launch, launch
+from attnhub.runtime.first_call import run_side_by_side
 from tests.support.compile_ahead import StubDriver, launch_case, make_backend
 
 STREAM = 77
@@ -71,6 +74,25 @@ def first_and_second_launches(name, case):
             in_c.reset_mock()
             through_triton.reset_mock()
     return found
+
+
+def builds_of_a_first_call(name):
+    """The kernels that threads asked of Triton's compiler or its disk cache, and those that the passes then did."""
+    q, k, v = (torch.empty(1, 1024, heads, 128, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2))
+    problem, tensors, _ = checked_call(q, k, v, {"causal": True})
+    backend, ahead, later = make_backend(name, "sm_90"), [], []
+
+    def listen(*, src, **_):
+        (later if threading.current_thread() is threading.main_thread() else ahead).append(src.name)
+
+    with launching() as in_c, mock.patch.object(triton.knobs.compilation, "listener", listen), torch.no_grad():
+        builds = [build for pass_ in ("forward", "backward") for build in backend.builds(problem, tensors, pass_)]
+        run_side_by_side(builds, q.device)
+        assert not in_c.called
+        saved = backend.forward(problem, tensors)
+        backend.backward(problem, tensors, saved, torch.empty_like(saved.out), None)
+        assert in_c.call_count == len(builds)
+    return sorted(ahead), later
 
 
 @triton.jit
