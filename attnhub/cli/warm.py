@@ -40,9 +40,8 @@ def warm(
             failures, summary = _build_and_run(steps, target, choice, jobs or default_jobs())
         else:
             failures, summary = _run_all(steps, set(), target, choice), "Our Triton kernels do not run here"
-    print(
-        f"{summary}. Warmed {len(workloads) - len(failures)} of {len(workloads)} calls in {time.monotonic() - began:.1f} s"
-    )
+    warmed = sum(workload not in failures for workload in workloads)
+    print(f"{summary}. Warmed {warmed} of {len(workloads)} calls in {time.monotonic() - began:.1f} s")
     if failures:
         raise Exit(1)
 

@@ -35,7 +35,7 @@ def shapes(kind: Kind, kernel: Kernel, tiles: TileSet, family: Family) -> list[T
 
 
 def _shapes(kind: Kind, kernel: Kernel, tiles: TileSet, family: Family) -> list[Tile]:
-    now, owns_keys, lanes = tiles[kernel], kernel in ("dkv", "dv"), 64 if "gfx9*" in family.architectures else 32
+    now, owns_keys, lanes = tiles[kernel], kernel in ("dkv", "dv"), family.lanes
     found = []
     for queries, keys, warps in itertools.product([now.queries] if kind.cache else _SIDES, _SIDES, (2, 4, 8)):
         own, walked = (keys, queries) if owns_keys else (queries, keys)

@@ -1,7 +1,7 @@
 """Tile shapes by GPU family, from configs/tiles.toml."""
 
 import functools
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
 from pydantic import AfterValidator, model_validator
@@ -55,7 +55,7 @@ class Tiles(Data):
     columns: int = 512  # a wider output is shared among programs, each of which computes the scores
 
     def __hash__(self) -> int:
-        return id(self)  # as for a Family
+        return id(self)  # hashing every tile would take longer than a launch
 
     def for_pages(self) -> Tile:
         """Looking up a page takes a stage of its own, so the same loads in flight need twice the stages."""
@@ -75,6 +75,7 @@ class Family(Data):
     shared_kib: int  # what one program may have on each of them
     float32: Literal["ieee", "tf32x3"]  # how to multiply float32 at float32 accuracy
     fast_tanh: bool = False
+    lanes: int = 32  # the threads of a warp
     tiles: tuple[Tiles, ...]
 
     def __hash__(self) -> int:
@@ -105,7 +106,21 @@ def shortness(problem: Problem) -> int:
 
 @functools.cache
 def families() -> dict[str, Family]:
-    return files.load(files.shipped("tiles.toml"), dict[str, Family])
+    written = files.load(files.shipped("tiles.toml"), dict[str, dict[str, Any]])
+    return files.validate({name: _in_full(name, written) for name in written}, dict[str, Family], "tiles.toml")
+
+
+def _in_full(name: str, written: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """A family's fields, with those of the one that it is `like`."""
+    own = dict(written[name])
+    if "like" not in own:
+        return own
+    base = _in_full(own.pop("like"), written)
+    rows = {(frozenset(row.get("when", ())), row["dim"]): row for row in base["tiles"]}
+    for row in own["tiles"]:
+        key = frozenset(row.get("when", ())), row["dim"]
+        rows[key] = rows[key] | row
+    return base | own | {"tiles": list(rows.values())}
 
 
 @functools.cache

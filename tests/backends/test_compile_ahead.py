@@ -26,10 +26,12 @@ SHARED_MEMORY = {
     "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99,
 }  # fmt: skip
 TENSOR_MEMORY_COLUMNS = 512
-# Each family's targets with the least shared memory. The two vendors' compilers lay it out differently.
-TIGHTEST = {"hopper": ["sm_90"], "nvidia": ["sm_86"], "cdna": ["gfx942"], "small": ["sm_75", "gfx1100"]}
+# Each family's target with the least shared memory.
+TIGHTEST = {"hopper": ["sm_90"], "nvidia": ["sm_86"], "cdna": ["gfx942"], "small": ["sm_75"], "rdna": ["gfx1100"]}
 # Blackwell's matrix units and tensor memory take a path through the compiler that none of those does.
 BUILT_WHOLE = {"sm_100", *itertools.chain(*TIGHTEST.values())}
+# These families differ from one of those in a few tiles.
+DERIVED = {"a100": ["sm_80"], "b200": ["sm_100"], "rtx50": ["sm_120"], "cdna4": ["gfx950"], "rdna4": ["gfx1201"]}
 
 BARE, STEP = VARIANTS["bare"]
 FEATURED, PAGED_STEP = VARIANTS["featured"]
@@ -90,10 +92,9 @@ def test_the_probe_gives_one_line_for_a_gpu_that_triton_does_not_know(compiler):
 def test_rows_are_compiled_where_memory_is_tightest():
     for name, family in families().items():
         members = [architecture for architecture in SHARED_MEMORY if family_of(architecture) is family]
-        assert set(TIGHTEST[name]) <= set(members)
-        assert {SHARED_MEMORY[architecture] for architecture in TIGHTEST[name]} == {
-            min(map(SHARED_MEMORY.get, members))
-        }
+        [tightest] = (TIGHTEST | DERIVED)[name]
+        assert tightest in members
+        assert SHARED_MEMORY[tightest] == min(map(SHARED_MEMORY.get, members)) == family.shared_kib
 
 
 def heaviest_cases(family, row):
@@ -116,11 +117,15 @@ def heaviest_cases(family, row):
 
 
 ROWS = [
-    pytest.param(architecture, row, id=f"{architecture}-{'-'.join([*sorted(row.when), str(row.dim)])}")
+    pytest.param(
+        architecture, row, id=f"{architecture}-{'-'.join([*sorted(row.when), str(row.dim)])}",
+        marks=[pytest.mark.exhaustive] if name in DERIVED else [],
+    )
     for name, family in families().items()
-    for architecture in TIGHTEST[name]
+    for architecture in (TIGHTEST | DERIVED)[name]
     for row in family.tiles
-]
+    if name in TIGHTEST or not any(row in families()[other].tiles for other in TIGHTEST)
+]  # fmt: skip
 
 
 @pytest.mark.parametrize(("architecture", "row"), ROWS)
@@ -139,6 +144,16 @@ def test_every_row_of_tiles_fits(compiler, architecture, row):
                     needs[key] = max(shared, needs.get(key, 0))
     assert {key[0] for key in needs} >= {"forward_kernel"}, "no call reaches this row"
     assert {key: shared for key, shared in needs.items() if shared > SHARED_MEMORY[architecture] * 1024} == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120", "gfx942", "gfx950", "gfx1201"])
+def test_the_usual_forward_tiles_do_not_spill(compiler, architecture, dim):
+    case = replace(BARE, dim=dim, grad=False)
+    assert [k["spill"] for k in compiler(compile_ahead.build, portable_backend(architecture), architecture, case)] == [
+        0
+    ]
 
 
 @pytest.mark.parametrize("architecture", ["sm_86", "gfx942"])

@@ -260,7 +260,10 @@ def _rows_of_all_families():
         return []
     from attnhub.backends.common.tiles import families
 
-    return [(name, at) for name, family in families().items() for at in range(len(family.tiles))]
+    rows = {
+        row.model_dump_json(): (name, at) for name, family in families().items() for at, row in enumerate(family.tiles)
+    }
+    return list(rows.values())  # a row that several have runs once
 
 
 @pytest.mark.parametrize("backend", PORTABLE)
@@ -269,8 +272,8 @@ def test_every_tile_shape_of_every_family_is_right(name, at, backend, monkeypatc
     from attnhub.backends.common.tiles import families
 
     adapter, family = installed(backend, target_of(DEVICE)).backend, families()[name]
-    if name == "hopper" and adapter.family is not family:
-        pytest.skip("these tiles need Hopper's shared memory")
+    if family.shared_kib > adapter.family.shared_kib:
+        pytest.skip("these tiles need more shared memory")
     row = family.tiles[at]
     for_any_call = row.model_copy(update={"when": frozenset()})
     monkeypatch.setattr(adapter, "family", adapter.family.model_copy(update={"tiles": (for_any_call,)}))

@@ -82,6 +82,9 @@ def model(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tune, "available_backends", lambda device: ["triton-cuda", "sdpa-cpu"])
+    start = families()["nvidia"]
+    rows = tuple(row.model_copy(update=GENERIC) if (row.dim, row.when) == (128, set()) else row for row in start.tiles)
+    monkeypatch.setitem(families(), "nvidia", start.model_copy(update={"tiles": rows}))
     monkeypatch.setattr(Worker, "start", lambda self: None)
     monkeypatch.setattr(Worker, "call", (model := Model()).call)
     stored.save(stored.SavedCalls(calls=[CALL]), Path("calls.json"))

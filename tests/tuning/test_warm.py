@@ -23,7 +23,7 @@ from attnhub.routing import stored
 from attnhub.tuning import warming
 from attnhub.tuning.compiling import Built
 from attnhub.tuning.workers import Worker
-from tests.support.helpers import ON_CPU, OURS, run_python
+from tests.support.helpers import ON_CPU, run_python
 
 on_a_cpu = pytest.mark.skipif(not ON_CPU, reason="the interpreter stands in for the GPU")
 CALL = Workload(seq=40, heads=(2, 2), dim=16, causal=True)
@@ -135,7 +135,7 @@ def test_on_a_gpu_a_new_process_builds_nothing(tmp_path):
         Workload(batch=4, cache=4096, page=16, **sizes),
     ]  # fmt: skip
     stored.save(stored.SavedCalls(calls=calls), path := tmp_path / "calls.json")
-    ours = {"ATTNHUB_BACKEND": ",".join(OURS)}
+    ours = {"ATTNHUB_BACKEND": "triton"}
     assert "Built 0 kernels" not in run_python("-m", "attnhub", "warm", "--calls", path, env=ours).stdout
     cache = Path(triton.knobs.cache.dir)
     before = sorted(cache.rglob("*.so"))  # Triton's launchers
