@@ -8,6 +8,7 @@ from attnhub.call.problem import has_long_mask
 from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 from attnhub.registry.targets import target_of
 
+from ..common import tuned
 from ..common.preparing import PreparingBackend
 from ..common.tiles import Family, family_of
 from ..common.toolchain import require_triton
@@ -20,6 +21,7 @@ from .prepared import Prepared
 
 class TritonCuda(PreparingBackend):
     interpreted_as = "sm_90"  # whose tiles the interpreter uses
+    tuned: dict[tuned.Kind, tuned.TileSet]
 
     def probe(self, device: torch.device) -> Found:
         require_triton(device)
@@ -28,13 +30,16 @@ class TritonCuda(PreparingBackend):
         else:
             num_sms = torch.cuda.get_device_properties(device).multi_processor_count
             self.aim_at(target_of(device).gpu.architecture, num_sms)
+        gpu = target_of(device).gpu
+        self.family, self.tuned = tuned.tiles_for(gpu, self.architecture, tuned.own_table(gpu, self.architecture))
         return Found(triton.__version__)
 
     def aim_at(self, architecture: str, num_sms: int) -> None:
-        self.family, self.num_sms = family_of(architecture), num_sms
+        self.architecture, self.family, self.num_sms = architecture, family_of(architecture), num_sms
+        self.tuned = {}
 
     def prepare(self, problem: Problem) -> Backend:
-        return (_MaskedPasses if problem.mask_shape else _Passes)(problem, self.family, self.num_sms)
+        return (_MaskedPasses if problem.mask_shape else _Passes)(problem, self.family, self.num_sms, self.tuned)
 
 
 class TritonRocm(TritonCuda):
@@ -50,8 +55,9 @@ class _Passes(Prepared, Backend):
 class _MaskedPasses(Backend):
     """The passes of a call with a mask tensor. A long one runs as a block mask."""
 
-    def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
-        self._with_bytes, self._with_bits = (_Passes(each, family, num_sms) for each in (problem, _with_bits(problem)))
+    def __init__(self, problem: Problem, family: Family, num_sms: int, tiles: dict[tuned.Kind, tuned.TileSet]) -> None:
+        self._with_bytes = _Passes(problem, family, num_sms, tiles)
+        self._with_bits = _Passes(_with_bits(problem), family, num_sms, tiles)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         return forward(*self._call(problem, tensors, by_keys=False))

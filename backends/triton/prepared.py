@@ -7,15 +7,16 @@ from ..common.append import Appender
 from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import Family
+from ..common.tuned import Kind, TileSet
 from .config import Configs
 from .functions import FunctionBinder
 
 
 class Prepared:
-    def __init__(self, problem: Problem, family: Family, num_sms: int) -> None:
+    def __init__(self, problem: Problem, family: Family, num_sms: int, tuned: dict[Kind, TileSet]) -> None:
         has_functions = problem.score_mod or problem.block_mask
         # Like dropout, a function needs registers for each score, so it takes the tiles that leave room for those.
-        self.configs = Configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms)
+        self.configs = Configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms, tuned)
         self.features = (FunctionBinder if has_functions else FeatureBinder)(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
