@@ -1,6 +1,7 @@
 """FlashAttention-3's interface on any device. docs/migrating.md lists where it differs.
 
-`num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` are hints on speed, and have no effect.
+`pack_gqa`, `sm_margin` and `scheduler_metadata` are hints on speed, and have no effect. Neither has `num_splits`,
+except that 1 makes a cache call on a GPU batch-invariant.
 """
 
 from collections.abc import Sequence
@@ -115,7 +116,8 @@ def flash_attn_with_kvcache(
         q, k_cache, v_cache, cache_lengths=_cache.lengths(cache_seqlens, k, batch, k_cache, table),
         cache_starts=cache_leftpad, page_table=table, k_new=k, v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
         rotary_interleaved=_arguments.flag("rotary_interleaved", rotary_interleaved),
-        return_lse=_arguments.flag("return_softmax_lse", return_softmax_lse), **keywords,
+        return_lse=_arguments.flag("return_softmax_lse", return_softmax_lse),
+        batch_invariant=_cache.is_invariant(num_splits, q), **keywords,
     )  # fmt: skip
     return result if isinstance(result, Tensor) else (*result, result[1].new_empty(0), result[1].new_empty(0))
 

@@ -29,6 +29,7 @@ def attention(
     key_range: Sequence[Tensor | None] | None = None,
     finite_padding: bool = False,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     return_lse: bool | Literal["detached"] = False,
     layout: Literal["bshd", "bhsd"] = "bshd",
     backend: str | None = None,
@@ -54,6 +55,7 @@ def attention(
         key_range: (start, end), each (B,) or None. Keeps start <= j < end; positions do not move.
         finite_padding: Promises that hidden keys and values are finite, and hidden bias finite or -inf. Saves a copy.
         deterministic: Give bit-identical results on every run. None follows torch's global setting.
+        batch_invariant: Give a token the same bits in any batch, and in any of the three calls.
         return_lse: Also return the log-sum-exp of each row, with a gradient unless "detached".
         layout: "bhsd" takes and returns (B, H, S, D).
         backend: Restricts the choice, as in "fa3", "triton,auto" or "-sdpa-cudnn".
@@ -72,7 +74,7 @@ def attention(
     if mask is not None and type(mask) is BlockMask:
         mask, blocks = None, mask
     tensors = q, k, v, bias, sinks, alibi_slopes, mask, start, end, None, None, None, blocks, function
-    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding
+    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding, batch_invariant
     results = attend("dense", tensors, scalars, (None, None, layout), backend)
     out = results[0] if layout == "bshd" else results[0].transpose(1, 2)
     return (out, results[1]) if return_lse else out
@@ -97,6 +99,7 @@ def varlen_attention(
     score_mod: Callable[..., Any] | None = None,
     finite_padding: bool = False,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     return_lse: bool | Literal["detached"] = False,
     backend: str | None = None,
 ) -> Any:
@@ -117,7 +120,7 @@ def varlen_attention(
     """
     function = None if score_mod is None else trace_score(score_mod, q)
     tensors = q, k, v, None, sinks, alibi_slopes, None, None, None, cu_seqlens_q, cu_seqlens_k, None, None, function
-    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding
+    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding, batch_invariant
     results = attend("packed", tensors, scalars, (max_seqlen_q, max_seqlen_k, "bshd"), backend)
     return tuple(results[:2]) if return_lse else results[0]
 
@@ -139,6 +142,9 @@ def kvcache_attention(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = False,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
     window: Sequence[int | None] | None = None,
@@ -146,6 +152,7 @@ def kvcache_attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     score_mod: Callable[..., Any] | None = None,
+    batch_invariant: bool = False,
     return_lse: bool | Literal["detached"] = False,
     backend: str | None = None,
 ) -> Any:
@@ -153,13 +160,13 @@ def kvcache_attention(
 
     Args:
         q: (B, Sq, H, D), or (tokens, H, D) with `cu_seqlens_q`.
-        k_cache: (B, capacity, Hk, D), or (pages, page size, Hk, D) with `page_table`.
-        v_cache: As `k_cache`, with Dv.
+        k_cache: (B, capacity, Hk, D), or (pages, page size, Hk, D) with `page_table`. Of q's dtype, or FP8.
+        v_cache: As `k_cache`, with Dv. For latent attention (MLA), the view `k_cache[..., :Dv]`.
         cache_lengths: (B,) or an int: the tokens held before `k_new`. Never changed. Negative marks an idle slot.
         cache_starts: (B,). Hides the slots before it.
         page_table: (B, pages per sequence) page numbers.
         k_new: Laid out as q, with Hk heads. Written into the cache after `cache_lengths`.
-        v_new: The same for the values.
+        v_new: The same for the values. It may be left out if `v_cache` is a view of `k_cache`.
         cu_seqlens_q: (B + 1,) offsets, to mix prefill chunks and decoding steps in one call.
         max_seqlen_q: An upper bound on the queries of a sequence.
         max_seqlen_k: An upper bound on its keys, the new ones included.
@@ -167,14 +174,18 @@ def kvcache_attention(
         rotary_cos: (positions, rotary dim / 2). Turns q and `k_new` by each token's own position.
         rotary_sin: As `rotary_cos`.
         rotary_interleaved: Pair neighbouring channels, rather than the two halves of the rotary dim.
+        k_scale: For an FP8 cache, which holds key / scale. It broadcasts to (B, Hk), and None is 1.
+        v_scale: The same for the values.
+        tree_mask: Boolean (B, Sq, Sq). Which of the call's own tokens, the last Sq keys, each query sees.
 
     Returns:
         The output, laid out as q, or with `return_lse` the output and the LSE.
     """
     tensors = (
         q, k_cache, v_cache, cache_lengths, cache_starts, page_table, k_new, v_new, cu_seqlens_q, rotary_cos,
-        rotary_sin, alibi_slopes, sinks, None if score_mod is None else trace_score(score_mod, q),
+        rotary_sin, alibi_slopes, sinks, None if score_mod is None else trace_score(score_mod, q), k_scale, v_scale,
+        tree_mask,
     )  # fmt: skip
-    scalars = causal, window, return_lse, scale, softcap, finite_cache, rotary_interleaved
+    scalars = causal, window, return_lse, scale, softcap, batch_invariant, finite_cache, rotary_interleaved
     results = attend("cache", tensors, scalars, (max_seqlen_q, max_seqlen_k, "bshd"), backend)
     return tuple(results[:2]) if return_lse else results[0]

@@ -48,8 +48,8 @@ class Sample:
 
 
 def sample_truth(problem: Problem, call: Call, d_out: Tensor | None) -> Sample | None:
-    """None where the truth would depend on a dropout mask, or on a cache that the call changes."""
-    if problem.dropout_p or problem.appends or problem.packed_queries or problem.is_empty:
+    """None where the truth would depend on a dropout or tree mask, or on a cache that the call changes."""
+    if problem.dropout_p or problem.appends or problem.packed_queries or problem.tree_mask or problem.is_empty:
         return None
     q, k, v = (x.detach() for x in call[:3])
     if call.keywords.get("layout") == "bhsd":
@@ -91,6 +91,8 @@ def _keywords_of_sequence(problem: Problem, given: dict[str, Any], sequence: int
         keywords[name] = x[(None,) * (4 - x.ndim)].expand(-1, problem.heads, problem.seq_q, -1)[-1:, heads]
     for name in {"alibi_slopes", "sinks"} & keywords.keys():
         keywords[name] = keywords[name].expand(problem.batch, -1)[sequence, heads].detach()
+    for name in {"k_scale", "v_scale"} & keywords.keys():
+        keywords[name] = keywords[name].expand(problem.batch, problem.kv_heads)[-1:, -1:]
     for name in {"cache_lengths", "cache_starts", "page_table"} & keywords.keys():
         keywords[name] = keywords[name][sequence:] if isinstance(keywords[name], Tensor) else keywords[name]
     if "key_range" in keywords:

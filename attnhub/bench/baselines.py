@@ -132,9 +132,12 @@ def _refuse(problem: Problem, *lacks: str) -> None:
         "sinks": problem.sinks, "paged": problem.page_size, "deterministic": problem.deterministic,
         "dropout": problem.dropout_p, "key_range": problem.key_range, "mask": problem.mask_shape,
         "append": problem.appends, "cache_starts": problem.cache_starts, "mask_mod": problem.block_mask,
-        "score_mod": problem.score_mod,
+        "score_mod": problem.score_mod, "FP8": problem.cache_dtype, "tree_mask": problem.tree_mask,
+        "batch_invariant": problem.batch_invariant,
     }  # fmt: skip
-    if found := [name for name in (*lacks, "append", "cache_starts") if used[name]]:
+    if found := [
+        name for name in (*lacks, "append", "cache_starts", "FP8", "tree_mask", "batch_invariant") if used[name]
+    ]:
         raise UnsupportedError(f"not timed with {found[0]}")
 
 

@@ -18,7 +18,7 @@ ScoreName = Literal["relative_table", "temperature"]
 class BenchWorkload(Workload):
     """Its call holds the mask function unprepared, since each contender prepares it in its own way."""
 
-    GPU_FILES: ClassVar[tuple[str, ...]] = (*Workload.GPU_FILES, "workloads-masks.toml")
+    GPU_FILES: ClassVar[tuple[str, ...]] = (*Workload.GPU_FILES, "workloads-masks.toml", "workloads-serving.toml")
 
     mask_mod: MaskName | None = None
     score_mod: ScoreName | None = None

@@ -28,7 +28,8 @@ def forward_flops(problem: Problem, call: Call) -> int:
 def cache_bytes(problem: Problem, call: Call) -> int:
     """Those of the keys and values that some query sees."""
     keys = sum(max(0, int(ends[-1] - starts[0])) for starts, ends in _visible_keys(problem, call) if len(starts))
-    return keys * problem.kv_heads * (problem.dim + problem.dim_v) * problem.dtype.itemsize
+    width = problem.dim if problem.latent else problem.dim + problem.dim_v
+    return keys * problem.kv_heads * width * (problem.cache_dtype or problem.dtype).itemsize
 
 
 def _kept_pairs(mask: BlockMask, sequence: int, heads: int, starts: Tensor, ends: Tensor) -> int:

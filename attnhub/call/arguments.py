@@ -65,6 +65,10 @@ SCALARS = (
         Feature("deterministic", "deterministic", "deterministic={}"),
     ),
     Scalar("finite_padding", TRAINING, scalars.flag, False, schema="bool"),
+    Scalar(
+        "batch_invariant", ALL, scalars.flag, False,
+        Feature("batch_invariant", "batch_invariant", "batch_invariant=True"), "bool",
+    ),
     Scalar("finite_cache", CACHE, scalars.flag, False),
     Scalar("rotary_interleaved", CACHE, scalars.flag, False),
 )  # fmt: skip
@@ -108,6 +112,9 @@ TENSORS = (
     TensorArgument("v_new", CACHE, check.like_q, check.as_operand, _APPEND),
     TensorArgument("rotary_cos", CACHE, check.rotary_table, None, _ROTARY),
     TensorArgument("rotary_sin", CACHE, check.rotary_table, None, _ROTARY),
+    TensorArgument("k_scale", CACHE, check.any_floats, check.as_float32),
+    TensorArgument("v_scale", CACHE, check.any_floats, check.as_float32),
+    TensorArgument("tree_mask", CACHE, check.booleans, None, Feature("tree_mask", "tree_mask", "tree_mask")),
     TensorArgument("block_mask", DENSE, check.block_mask, None, Feature("block_mask", "block_mask", "a BlockMask")),
     TensorArgument(
         "score_mod", ALL, check.function, None, Feature("score_mod", "score_mod", "score_mod"), gradient="grad"

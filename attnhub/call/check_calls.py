@@ -80,7 +80,8 @@ def check_call(
         row.check(row.label or row.name, tensors[at], context)
     if kind == "cache":
         _check_cache_arguments(named, context)
-    target = named.k_cache.dtype if kind == "cache" and context.autocast else context.autocast
+    follows_cache = kind == "cache" and context.autocast and named.k_cache.dtype not in check.FLOAT8_DTYPES
+    target = named.k_cache.dtype if follows_cache else context.autocast
     dtype = target if target and (kind == "cache" or q.dtype != torch.float64) else q.dtype
     context = check.Context(kind, q.device, axes, dtype, target, SIZES_OF[kind](tensors, bounds, True))
     conversions = Conversions([(at, row.convert) for at, row in present if row.convert], context)
@@ -97,8 +98,12 @@ def refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
 
 
 def _check_cache_arguments(tensors: CacheTensors, context: check.Context) -> None:
-    if (tensors.k_new is None) != (tensors.v_new is None):
+    may_be_latent = tensors.v_cache.shape[-1] < tensors.k_cache.shape[-1]  # only real tensors show whether it is
+    if (tensors.k_new is None) != (tensors.v_new is None) and (tensors.k_new is None or not may_be_latent):
         raise ValueError(f"k_new and v_new go together, but {'k_new' if tensors.k_new is None else 'v_new'} is None")
+    has_scale = tensors.k_scale is not None or tensors.v_scale is not None
+    if has_scale and tensors.k_cache.dtype not in check.FLOAT8_DTYPES:
+        raise TypeError(f"k_scale and v_scale are for an FP8 cache, but k_cache is {tensors.k_cache.dtype}")
     if tensors.rotary_cos is not None or tensors.rotary_sin is not None:
         check.rotary_table("rotary_cos", tensors.rotary_cos, context)
         check.rotary_table("rotary_sin", tensors.rotary_sin, context)
@@ -111,11 +116,27 @@ def _check_cache_arguments(tensors: CacheTensors, context: check.Context) -> Non
 
 def _check_dtypes(tensors: Any) -> None:
     (q, k, v), (_, k_name, v_name) = tensors[:3], tensors._fields[:3]
-    if not q.dtype == k.dtype == v.dtype:
+    is_float8 = k.dtype in check.FLOAT8_DTYPES
+    if is_float8 and k.dtype != v.dtype:
+        raise TypeError(f"{k_name} and {v_name} must share a dtype, but are {k.dtype} and {v.dtype}")
+    if not is_float8 and not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, {k_name} and {v_name} must share a dtype, but are {q.dtype}, {k.dtype} and {v.dtype}")
     for name in "k_new", "v_new":
-        if (x := getattr(tensors, name, None)) is not None and x.dtype != k.dtype:
-            raise TypeError(f"{name} must have the cache's dtype, {k.dtype}, but is {x.dtype}")
+        if (x := getattr(tensors, name, None)) is not None and x.dtype != q.dtype:
+            owner = "q" if is_float8 else "the cache"
+            raise TypeError(f"{name} must have {owner}'s dtype, {q.dtype}, but is {x.dtype}")
+
+
+def _check_tree(tensors: CacheTensors, options: Options) -> None:
+    """A node's position is its depth, whereas these count slots."""
+    for name, is_used in (
+        ("rotary_cos", tensors.rotary_cos is not None),
+        ("alibi_slopes", tensors.alibi_slopes is not None),
+        ("window", options["left"] is not None or bool(options["right"])),
+    ):
+        if is_used:
+            fix = ": turn q and k_new by each node's depth yourself" if name == "rotary_cos" else ""
+            raise ValueError(f"tree_mask cannot be combined with {name}, which takes a slot for a position{fix}")
 
 
 def _options(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bounds, choice: str) -> Options:
@@ -139,6 +160,10 @@ def _options(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bou
     (left, right), lse = options.pop("window"), options.pop("return_lse")
     options["left"], options["right"] = left, 0 if options.pop("causal") else right
     options["returns_lse"], options["lse_grad"] = lse is not False, options["grad"] and lse is True
+    if kind == "cache" and tensors.tree_mask is not None:
+        _check_tree(tensors, options)
+    if options["batch_invariant"] and options["dropout_p"] > 0:
+        raise ValueError("batch_invariant=True cannot be combined with dropout, whose mask depends on the batch")
     return options
 
 
@@ -162,6 +187,7 @@ def describe(call: CheckedCall, sizes: Sizes | None = None) -> Problem:
         "right": open_if_wide(options["right"], fields["seq_q"]),
         "rotary": ("interleaved" if options["rotary_interleaved"] else "halves") if fields.get("rotary") else None,
         "bias_dtype": tensors.bias.dtype if fields["bias_shape"] else None,
+        "cache_dtype": tensors[1].dtype if tensors[1].dtype in check.FLOAT8_DTYPES else None,
         "strided": kind != "cache" and not tensors.q.is_contiguous(),
         "block_mask": tensors.block_mask.text if fields.get("block_mask") else None,
         "score_mod": tensors.score_mod.text if fields["score_mod"] else None,

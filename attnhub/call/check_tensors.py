@@ -10,6 +10,7 @@ from attnhub.call.check_scalars import shown
 from attnhub.call.inputs import CallKind
 
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 _INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 LEARNED_SLOPES = "alibi_slopes requires a gradient, but has none: detach it, or pass learned slopes as bias"
@@ -57,7 +58,11 @@ def floats(name: str, value: Any, device: torch.device | None, may_be_sharded: b
 def operand(
     name: str, value: Any, axes: tuple[str, ...], device: torch.device | None, may_be_sharded: bool = False
 ) -> Tensor:
-    if floats(name, value, device, may_be_sharded).ndim != len(axes):
+    return _with_axes(name, floats(name, value, device, may_be_sharded), axes)
+
+
+def _with_axes(name: str, value: Tensor, axes: tuple[str, ...]) -> Tensor:
+    if value.ndim != len(axes):
         raise ValueError(f"{name} must be {len(axes)}-D, ({', '.join(axes)}), but has shape {tuple(value.shape)}")
     return value
 
@@ -72,7 +77,12 @@ def like_q(name: str, value: Any, context: Context) -> None:
 
 
 def cache(name: str, value: Any, context: Context) -> None:
-    operand(name, value, ("batch or pages", "slots", "heads", "dim"), context.device)
+    if tensor(name, value, context.device).dtype not in _FLOAT_DTYPES + FLOAT8_DTYPES:
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, or else float8_e4m3fn, float8_e4m3fnuz or "
+            f"float8_e5m2, but is {value.dtype}"
+        )
+    _with_axes(name, value, ("batch or pages", "slots", "heads", "dim"))
 
 
 def rotary_table(name: str, value: Any, context: Context) -> None:
@@ -90,6 +100,11 @@ def integers(name: str, value: Any, context: Context) -> None:
 def _integers(name: str, value: Any, device: torch.device) -> None:
     if tensor(name, value, device).dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} must hold integers, but is {value.dtype}")
+
+
+def booleans(name: str, value: Any, context: Context) -> None:
+    if tensor(name, value, context.device).dtype != torch.bool:
+        raise TypeError(f"{name} must be boolean (True keeps), but is {value.dtype}")
 
 
 def lengths(name: str, value: Any, context: Context) -> None:
@@ -164,6 +179,10 @@ def as_operand(x: Tensor, context: Context) -> Tensor:
 
 def as_statistics(x: Tensor, context: Context) -> Tensor:
     return x.to(dtype=statistics_dtype(context.dtype)).contiguous()
+
+
+def as_float32(x: Tensor, context: Context) -> Tensor:
+    return x.float()
 
 
 def as_indices(x: Tensor, context: Context | None = None) -> Tensor:

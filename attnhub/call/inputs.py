@@ -52,6 +52,9 @@ class CacheTensors(NamedTuple):
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     score_mod: Any = None  # a Function
+    k_scale: Tensor | None = None  # float32, with any strides and a shape that broadcasts to (B, Hk)
+    v_scale: Tensor | None = None
+    tree_mask: Tensor | None = None  # (B or 1, Sq, Sq), with any strides
 
 
 class CheckedCall(NamedTuple):

@@ -62,6 +62,10 @@ class Problem(NamedTuple):
     block_mask: str | None = None  # the text of its program
     score_mod: str | None = None  # likewise
     score_mod_grad: bool = False  # a tensor that it reads needs a gradient
+    batch_invariant: bool = False
+    cache_dtype: torch.dtype | None = None  # of an FP8 cache. Any other has `dtype`
+    latent: bool = False  # v_cache is a view of the first channels of k_cache
+    tree_mask: bool = False
 
     @property
     def is_empty(self) -> bool:

@@ -15,7 +15,7 @@ from attnhub.call.inputs import CacheTensors
 from attnhub.call.problem import round_up
 from attnhub.functions.block_mask import BlockMask
 
-FIXED_FIELDS = "heads", "kv_heads", "dim", "dim_v", "equal_lengths", "page_size", "cache_layout"
+FIXED_FIELDS = "heads", "kv_heads", "dim", "dim_v", "equal_lengths", "page_size", "cache_layout", "latent"
 Bounds = tuple[Any, ...]  # max_seqlen_q, max_seqlen_k, and the layout in which messages quote shapes
 # First the Problem's SIZE_FIELDS, and the keys that a window may reach. Then what names the call's bucket: the
 # Problem's FIXED_FIELDS, and the sizes rounded up.
@@ -47,7 +47,7 @@ def dense_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
     if check_only:
         return batch
     return (batch, seq_q, seq_k, batch * seq_q, batch * seq_k, bias_shape, mask_shape, seq_k), (
-        heads, kv_heads, dim, dim_v, seq_q == seq_k, None, "rows", batch, round_up(seq_q), round_up(seq_k),
+        heads, kv_heads, dim, dim_v, seq_q == seq_k, None, "rows", False, batch, round_up(seq_q), round_up(seq_k),
         bias_shape and _ones(bias_shape), mask_shape and _ones(mask_shape),
     )  # fmt: skip
 
@@ -76,12 +76,15 @@ def packed_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fa
     seq_q, seq_k = seq_q if seq_q < tokens_q else tokens_q, seq_k if seq_k < tokens_k else tokens_k
     return (batch, seq_q, seq_k, tokens_q, tokens_k, None, None, seq_k), (
         heads, kv_heads, dim, dim_v, offsets_k is offsets_q or _is_same_view(offsets_q, offsets_k), None, "rows",
-        round_up(batch), round_up(seq_q), round_up(seq_k), round_up(tokens_q), round_up(tokens_k),
+        False, round_up(batch), round_up(seq_q), round_up(seq_k), round_up(tokens_q), round_up(tokens_k),
     )  # fmt: skip
 
 
 def cache_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = False) -> Any:
-    q, k_cache, v_cache, lengths, starts, table, k_new, v_new, offsets, cos, sin, slopes, sinks, score_mod = tensors
+    (
+        q, k_cache, v_cache, lengths, starts, table, k_new, v_new, offsets, cos, sin, slopes, sinks, score_mod, k_scale,
+        v_scale, tree_mask,
+    ) = tensors  # fmt: skip
     pages, slots, kv_heads, k_dim = k_cache.shape
     v_pages, v_slots, v_heads, dim_v = v_cache.shape
     if offsets is None:
@@ -118,6 +121,10 @@ def cache_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
         _check_per_head(sinks, slopes, batch, heads)
     if score_mod is not None:
         score_mod.check_limits("score_mod", (batch, heads))
+    if k_scale is not None or v_scale is not None:
+        _check_scales(k_scale, v_scale, batch, kv_heads)
+    if tree_mask is not None:
+        _check_tree_mask(tree_mask, batch, seq_q, offsets is not None)
     most_q = None if bounds[0] is None else length_bound("max_seqlen_q", bounds[0])
     most_k = None if bounds[1] is None else length_bound("max_seqlen_k", bounds[1])
     if most_q is not None and offsets is None and most_q < seq_q:
@@ -132,11 +139,14 @@ def cache_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
         _refuse_expanded(k_cache, v_cache)
     if check_only:
         return batch
+    latent = dim_v < dim and _is_same_view(k_cache, v_cache)
+    if k_new is not None and (cos is not None if latent else v_new is None):
+        _refuse_append(latent)
     capacity = capacity if pages else 0
     seq_q = seq_q if most_q is None or most_q > seq_q else most_q
     seq_k = capacity if most_k is None or most_k > capacity else most_k
     return (batch, seq_q, seq_k, tokens_q, batch * seq_k, None, None, capacity), (
-        heads, kv_heads, dim, dim_v, False, None if table is None else slots, layout, batch, round_up(seq_q),
+        heads, kv_heads, dim, dim_v, False, None if table is None else slots, layout, latent, batch, round_up(seq_q),
         round_up(seq_k), offsets is None or round_up(tokens_q),
     )  # fmt: skip
 
@@ -231,13 +241,43 @@ def _count_sequences(name: str, offsets: Tensor) -> int:
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    return not a.is_meta and a.data_ptr() == b.data_ptr() and a.dtype == b.dtype and a.stride() == b.stride()
+    """Whether they start at the same element, and step alike. Meta and empty tensors have no address to tell by."""
+    address = a.data_ptr()
+    is_same_start = address == b.data_ptr() and (address != 0 or a.untyped_storage() is b.untyped_storage())
+    return is_same_start and a.dtype == b.dtype and a.stride() == b.stride()
+
+
+def _check_scales(k_scale: Tensor | None, v_scale: Tensor | None, batch: int, kv_heads: int) -> None:
+    for name, x in ("k_scale", k_scale), ("v_scale", v_scale):
+        if x is None:
+            continue
+        rows, columns = (1, 1, *x.shape)[-2:]
+        if x.ndim > 2 or (rows != 1 and rows != batch) or (columns != 1 and columns != kv_heads):
+            raise ValueError(f"{name} must broadcast to (B, Hk) = ({batch}, {kv_heads}), but is {tuple(x.shape)}")
+
+
+def _check_tree_mask(mask: Tensor, batch: int, seq_q: int, is_packed: bool) -> None:
+    if is_packed:
+        raise ValueError("tree_mask cannot be combined with cu_seqlens_q: pad the trees to one size instead")
+    shape = tuple(mask.shape)
+    if shape != (batch, seq_q, seq_q) and shape != (1, seq_q, seq_q):
+        raise ValueError(f"tree_mask must have shape (B or 1, Sq, Sq) = ({batch}, {seq_q}, {seq_q}), but has {shape}")
+
+
+def _refuse_append(is_latent: bool) -> NoReturn:
+    if is_latent:
+        raise ValueError(
+            "rotary_cos turns a key's first channels, which are its values where v_cache is a view of k_cache: turn q "
+            "and k_new yourself"
+        )
+    raise ValueError("k_new and v_new go together, unless v_cache is a view of k_cache, but v_new is None")
 
 
 def _check_new_tokens(
-    k_new: Tensor, v_new: Tensor, q_shape: Any, k_row: tuple[int, int], v_row: tuple[int, int]
+    k_new: Tensor, v_new: Tensor | None, q_shape: Any, k_row: tuple[int, int], v_row: tuple[int, int]
 ) -> None:
-    k_shape, v_shape = tuple(k_new.shape), tuple(v_new.shape)
+    k_shape = tuple(k_new.shape)
+    v_shape = (*k_shape[:-2], *v_row) if v_new is None else tuple(v_new.shape)
     for name, shape, row in ("k_new", k_shape, k_row), ("v_new", v_shape, v_row):
         if len(shape) != len(q_shape) or shape[0] != q_shape[0] or shape[-2:] != row:
             raise ValueError(

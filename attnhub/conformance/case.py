@@ -49,6 +49,10 @@ class Case:
     rotary: Literal["halves", "interleaved"] | None = None
     cache_starts: bool = False
     packed_queries: bool = False
+    cache_dtype: torch.dtype | None = None  # FP8, with scales
+    latent: bool = False
+    tree: bool = False
+    batch_invariant: bool = False
     finite_cache: bool = False
     finite_padding: bool = False
     seed: int = 0
@@ -64,7 +68,7 @@ class Inputs:
         self._dim_v = case.dim if case.dim_v is None else case.dim_v
         self.keywords: dict[str, Any] = {
             "causal": case.causal, "window": case.window, "scale": case.scale, "softcap": case.softcap,
-            "return_lse": case.return_lse,
+            "return_lse": case.return_lse, "batch_invariant": case.batch_invariant,
         }  # fmt: skip
         if case.alibi:
             shape = (case.heads,) if case.alibi == "h" else (self.batch, case.heads)
@@ -214,14 +218,19 @@ class Inputs:
             positions = torch.arange(first, max(length, 0))
             is_used[table[sequence, positions // page_size], positions % page_size] = True
         unused = 1000.0 if case.finite_cache else torch.nan
+        is_unused = ~is_used.to(self.device)[..., None, None]
         self.k, self.v = (
-            self.strided(
-                self.random(pages, page_size, self._kv_heads, dim).masked_fill_(
-                    ~is_used.to(self.device)[..., None, None], unused
-                )
-            )
+            self.random(pages, page_size, self._kv_heads, dim).masked_fill_(is_unused, unused)
             for dim in (case.dim, self._dim_v)
         )
+        self.k, self.v = (self.strided(x.to(case.cache_dtype or case.dtype)) for x in (self.k, self.v))
+        if case.latent:
+            self.v = self.k[..., : self._dim_v]
+        if case.cache_dtype:
+            for name, shape in ("k_scale", (self._kv_heads,)), ("v_scale", (self.batch, 1)):
+                self.keywords[name] = 0.3 + self.random(*shape, dtype=torch.float32).abs()
+        if case.tree:
+            self.keywords["tree_mask"] = self.random(self.batch, case.queries[0], case.queries[0]) > 0
 
         self.keywords |= {"cache_lengths": self._integers(held), "finite_cache": case.finite_cache}
         if case.page_size:

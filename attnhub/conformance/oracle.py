@@ -63,6 +63,9 @@ def visibility(sequence: int, seq_q: int, seq_k: int, device: torch.device, keyw
         visible &= key >= start[sequence]
     if end is not None:
         visible &= key < end[sequence]
+    if (tree := keywords.get("tree_mask")) is not None:
+        own = min(seq_q, seq_k)
+        visible[..., seq_k - own :] &= _own(tree, sequence)[:, seq_q - own :]
     return visible if keywords.get("mask") is None else visible & _own(keywords["mask"], sequence)
 
 
@@ -126,13 +129,28 @@ def _use_cache(
         page, slot = torch.full_like(positions, sequence), positions
     else:
         page, slot = table[sequence, positions // k_cache.shape[1]].long(), positions % k_cache.shape[1]
-    queries = q[rows]
+    queries, heads = q[rows], k_cache.shape[2]
+    k_scale, v_scale = (_scale(keywords.get(name), sequence, heads, q.device) for name in ("k_scale", "v_scale"))
     if new and held >= 0:
-        k_cache[page[held:], slot[held:]] = _turn(keywords["k_new"][rows], held, keywords)
-        v_cache[page[held:], slot[held:]] = keywords["v_new"][rows]
+        k_new, v_new = _turn(keywords["k_new"][rows], held, keywords), keywords["v_new"][rows]
+        k_cache[page[held:], slot[held:]] = _stored(k_new, k_scale, k_cache.dtype)
+        v_cache[page[held:], slot[held:]] = _stored(v_new, v_scale, v_cache.dtype)
         queries = _turn(queries, held + new - len(queries), keywords)
     page = page.clamp(0, max(len(k_cache) - 1, 0))  # the entry of a page that no query sees may hold anything
-    return queries, k_cache[page, slot], v_cache[page, slot]
+    k, v = (x[page, slot].to(q.dtype) for x in (k_cache, v_cache))
+    return queries, k * k_scale.to(q.dtype), v * v_scale.to(q.dtype)
+
+
+def _scale(given: Tensor | None, sequence: int, heads: int, device: torch.device) -> Tensor:
+    """(Hk, 1)."""
+    scales = torch.atleast_2d(torch.ones((), device=device) if given is None else given)
+    return _own(scales, sequence).expand(heads)[:, None]
+
+
+def _stored(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize > 1:
+        return x
+    return (x.float() / scale.float()).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
 
 
 def _turn(x: Tensor, first_position: int, keywords: dict[str, Any]) -> Tensor:

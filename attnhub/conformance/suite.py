@@ -13,6 +13,10 @@ _UNEVEN = Case("packed", (0, 90, 7, 33, 140), (20, 50, 0, 161, 140), heads=4, kv
 _STEP = Case("cache", (1, 1, 1, 1), (200, 1, 0, 77), heads=8, kv_heads=2, causal=True, finite_cache=True)
 _APPEND = replace(_STEP, queries=(5, 5, 5, 5), keys=(200, -1, 0, 77), append=True)
 _MIXED = replace(_APPEND, queries=(1, 3, 70, 0), packed_queries=True, lead=3, tail=2, page_size=16)
+_LATENT = replace(
+    _APPEND, queries=(1, 1), keys=(100, 0), heads=16, kv_heads=1, dim=576, dim_v=512, latent=True, page_size=64,
+    finite_cache=False,
+)  # fmt: skip
 
 CASES: dict[str, Case] = {
     "plain": Case(),
@@ -69,7 +73,7 @@ CASES: dict[str, Case] = {
         softcap=3.0, alibi="bh", sinks=True, bias="hqk", mask="bqk", key_range=True, deterministic=True,
         return_lse=True,
     ),
-    "every-banded-feature": Case(
+    "every-windowed-feature": Case(
         queries=(200,) * 2, keys=(330,) * 2, heads=8, kv_heads=2, dim=128, window=(150, 9), softcap=3.0, alibi="bh",
         sinks=True, key_range=True, return_lse=True,
     ),
@@ -140,6 +144,20 @@ CASES: dict[str, Case] = {
     "pages-of-256": replace(_APPEND, keys=(254, -1, 0, 300), page_size=256),
     "pages-nan": replace(_APPEND, page_size=256, finite_cache=False),
     "mixed-prefill": _MIXED,
+    "fp8": replace(_STEP, keys=(600, 1, 0, 77), dim=128, cache_dtype=torch.float8_e4m3fn, finite_cache=False),
+    "fp8-mixed-prefill": replace(_MIXED, cache_dtype=torch.float8_e4m3fn, softcap=3.0, finite_cache=False),
+    "fp8-e5m2": replace(_APPEND, dtype=torch.float16, dim=40, dim_v=24, cache_dtype=torch.float8_e5m2, sinks=True),
+    "fp8-fnuz": replace(_APPEND, cache_dtype=torch.float8_e4m3fnuz, strides="odd", finite_cache=False),
+    "latent": _LATENT,
+    "latent-long": replace(_LATENT, queries=(1,), keys=(560,), append=False, page_size=None),
+    "latent-many-heads": replace(_LATENT, queries=(2,), keys=(70,), heads=40, cache_dtype=torch.float8_e4m3fn),
+    "latent-narrow": replace(_MIXED, dim=72, dim_v=24, latent=True),
+    "tree": replace(_APPEND, keys=(125, -1, 0, 77), tree=True, page_size=16),
+    "tree-written": replace(_STEP, queries=(20, 20), keys=(600, 7), causal=False, tree=True, cache_starts=True),
+    "invariant": replace(
+        _GROUPED, queries=(70, 70), keys=(150, 150), heads=2, window=(50, 0), key_range=True, batch_invariant=True
+    ),
+    "invariant-cache": replace(_MIXED, cache_starts=True, finite_cache=False, batch_invariant=True),
     "cache-everything": replace(
         _MIXED, keys=(600, -1, 0, 77), dim=40, dim_v=24, window=(400, 0), softcap=3.0, alibi="h", sinks=True,
         rotary="interleaved", cache_starts=True, finite_cache=False,

@@ -22,6 +22,7 @@ _RESULTS = ("out", "lse", "k_cache", "v_cache")
 
 # q, k and v among the keywords. A "dense_mask" is what the oracle gets for the mask. With "make_score_mod", the tensors
 # named in "captured" are among them too, and it makes the score function from those.
+# With "latent", v is a view of k.
 Arguments = dict[str, Any]
 
 
@@ -33,6 +34,8 @@ def check_case(case: Case, backend: str, device: torch.device) -> None:
     """Raises Mismatch, or UnsupportedError if the backend refuses the case."""
     inputs = Inputs(case, device)
     arguments = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.keywords, "backend": backend}
+    if case.latent:
+        arguments["latent"] = True
     if case.block_mask:
         arguments["dense_mask"] = inputs.dense_mask()
     if case.score_mod:
@@ -95,7 +98,7 @@ def _on_cpu(x: Any) -> Any:
 
 
 def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+    return isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1  # an FP8 cache is exact as it is
 
 
 def _with_score_mod(make_score_mod: Any = None, captured: tuple[str, ...] = (), **arguments: Any) -> Arguments:
@@ -136,8 +139,11 @@ def _evaluate(
 ) -> dict[str, Tensor]:  # fmt: skip
     leaves = {name: arguments[name].detach().requires_grad_() for name in wanted if arguments.get(name) is not None}
     caches = {name: _copy_with_strides(arguments[name]) for name in "kv"} if arguments.get("k_new") is not None else {}
+    arguments = dict(arguments)
+    if arguments.pop("latent", False) and caches:
+        caches["v"] = caches["k"][..., : caches["v"].shape[-1]]
     out, lse = run(**arguments | leaves | caches)
-    results = {"out": out.detach()} | {f"{name}_cache": cache for name, cache in caches.items()}
+    results = {"out": out.detach()} | {f"{name}_cache": x if _is_float(x) else x.float() for name, x in caches.items()}
     if arguments.get("return_lse"):
         results["lse"] = lse.detach()
     if leaves:

@@ -9,6 +9,7 @@ from attnhub.api.attention import kvcache_attention
 from attnhub.call import check_tensors as check
 from attnhub.call.check_calls import check_keywords
 from attnhub.call.inputs import CacheTensors, Options
+from attnhub.flash_attn import _arguments
 from attnhub.flash_attn._rotation import rotate_by_position
 
 
@@ -44,6 +45,11 @@ def lengths(cache_seqlens: Any, k_new: Tensor | None, batch: int, k_cache: Tenso
         return slots_per_sequence(k_cache, table)
     is_scalar = isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim == 0
     return cache_seqlens.to(k_cache.device).expand(batch) if is_scalar else cache_seqlens
+
+
+def is_invariant(num_splits: Any, q: Tensor) -> bool:
+    """Engines pass 1 for results that do not depend on the batch. Only the devices and dtypes of our kernels can."""
+    return _arguments.integer("num_splits", num_splits) == 1 and q.is_cuda and q.dtype != torch.float64
 
 
 def attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, **keywords: Any) -> Any:
@@ -92,5 +98,5 @@ def _turn_as_flash_attn(tensors: CacheTensors, options: Options) -> tuple[Tensor
         positions = tensors.cache_lengths[:, None].long() + step * torch.arange(x.shape[1], device=x.device)
         return rotate_by_position(x, cos, sin, positions.clamp(min=0), options["rotary_interleaved"])
 
-    is_banded = any(side is not None and side < slots for side in (options["left"], options["right"]))
-    return turn(q, int(is_banded)), turn(k_new, 1)
+    is_windowed = any(side is not None and side < slots for side in (options["left"], options["right"]))
+    return turn(q, int(is_windowed)), turn(k_new, 1)

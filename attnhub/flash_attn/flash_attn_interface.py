@@ -128,9 +128,8 @@ def flash_attn_with_kvcache(
     """`attnhub.kvcache_attention` for q (B, Sq, H, D), with flash-attn's defaults and rotary positions.
 
     Sequence b uses row `cache_batch_idx[b]` of the caches, or the pages in `block_table[b]`, or else row b. Without
-    `cache_seqlens` every slot counts. `num_splits` is a hint on speed that each backend settles for itself.
+    `cache_seqlens` every slot counts. On a GPU, `num_splits=1` asks for batch invariance.
     """
-    _arguments.integer("num_splits", num_splits)
     returns_lse = _arguments.flag("return_softmax_lse", return_softmax_lse)
     batch = check.operand("q", q, check.LAYOUTS["bshd"], None).shape[0]
     k_cache, v_cache, table = _cache.locate_sequences(
@@ -141,6 +140,7 @@ def flash_attn_with_kvcache(
         q, k_cache, v_cache, cache_lengths=cache_seqlens, cache_starts=cache_leftpad, page_table=table, k_new=k,
         v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
         rotary_interleaved=_arguments.flag("rotary_interleaved", rotary_interleaved), return_lse=returns_lse,
+        batch_invariant=_cache.is_invariant(num_splits, q),
         **_arguments.scoring(softmax_scale, causal, window_size, softcap, alibi_slopes),
     )  # fmt: skip
     return _results(result)[:2] if returns_lse else result

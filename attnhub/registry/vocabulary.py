@@ -25,6 +25,8 @@ _DERIVED_FEATURES: dict[str, Callable[[Problem], str | bool]] = {
     "nonfinite_cache": lambda p: (
         p.call == "cache" and not p.finite_cache and "unused cache slots that may hold NaN (finite_cache=False)"
     ),
+    "fp8_cache": lambda p: p.cache_dtype is not None and f"a cache of {dtype_name(p.cache_dtype)}",
+    "latent_cache": lambda p: p.latent and "a v_cache that is a view of k_cache",
     "unaligned_cache": lambda p: (
         p.cache_layout == "any" and "a cache whose rows are not contiguous and 16-byte aligned"
     ),
@@ -44,9 +46,10 @@ Trait = Feature | Circumstance
 Tolerance = Literal["nonfinite_key_range", "long_sequences", "long_deterministic_sequences", "bad_cache_indices"]
 
 GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "score_mod_grad", "lse_grad"})
-CACHE_FEATURES: frozenset[Feature] = frozenset(
-    {"paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache"}
-)
+CACHE_FEATURES: frozenset[Feature] = frozenset({
+    "paged", "append", "rotary", "cache_starts", "packed_queries", "nonfinite_cache", "unaligned_cache", "fp8_cache",
+    "latent_cache", "tree_mask",
+})  # fmt: skip
 
 Size = Literal[
     "batch", "heads", "batch_heads", "seq_q", "seq_k", "extra_queries", "head_dim", "value_dim", "widest_dim",

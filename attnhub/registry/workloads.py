@@ -65,6 +65,9 @@ class Workload(Data):
     deterministic: bool = False
     page: _Size | None = None
     ragged: bool = False
+    latent: bool = False
+    fp8: bool = False
+    batch_invariant: bool = False
 
     @model_validator(mode="after")
     def _is_one_call(self) -> Self:
@@ -74,10 +77,13 @@ class Workload(Data):
             raise ValueError(f"the {self.heads[1]} key/value heads must divide the {self.heads[0]} query heads")
         if self.lengths and self.batch not in (1, len(self.lengths)):
             raise ValueError(f"batch is {self.batch}, but lengths has {len(self.lengths)} sequences")
+        if self.latent and (self.dim_v or self.dim) >= self.dim:
+            raise ValueError("latent needs a dim_v below dim: the values are the first channels of the keys")
         if self.cache:
             foreign = ["lengths", "seq_k", "dropout", "bias", "mask", "key_range", "deterministic"]
         else:
-            foreign = ["page", "ragged", *(["seq_k", "bias", "mask", "key_range"] if self.lengths else [])]
+            foreign = ["page", "ragged", "latent", "fp8"]
+            foreign += ["seq_k", "bias", "mask", "key_range"] if self.lengths else []
         if given := [name for name in foreign if getattr(self, name)]:
             raise ValueError(
                 f"{given[0]} does not go with {'cache' if self.cache else 'lengths' if self.lengths else 'seq'}"
@@ -132,7 +138,13 @@ class Workload(Data):
                 torch.linspace(key_rows[1], key_rows[1] / 2, self.batch, device=device).int(),
             )
         q, k = random(*query_rows, heads, self.dim), random(*key_rows, kv_heads, self.dim)
-        return Call(q, k, random(*key_rows, kv_heads, self.dim_v or self.dim), keywords)
+        v = k if self.latent else random(*key_rows, kv_heads, self.dim_v or self.dim)
+        if self.fp8:
+            k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+            keywords["k_scale"] = keywords["v_scale"] = torch.full((), 0.75, dtype=torch.float32, device=device)
+        if self.batch_invariant:
+            keywords["batch_invariant"] = True
+        return Call(q, k, k[..., : self.dim_v] if self.latent else v, keywords)
 
     def _cache_keywords(self, capacity: int, device: torch.device) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(0)

@@ -20,7 +20,8 @@ def problem_of(w: Workload) -> Problem:
         left if left is not None and left < seq_k - 1 else None, right if seq_q > 1 else None, w.softcap or None,
         w.alibi, w.sinks, False, w.dropout, w.deterministic, key_range=w.key_range, page_size=w.page,
         bias_shape=(1, w.heads[0], seq_q, seq_k) if w.bias else None,
-        mask_shape=(batch, 1, seq_q, seq_k) if w.mask else None,
+        mask_shape=(batch, 1, seq_q, seq_k) if w.mask else None, batch_invariant=w.batch_invariant, latent=w.latent,
+        cache_dtype=torch.float8_e4m3fn if w.fp8 else None,
     )  # fmt: skip
 
 
@@ -40,5 +41,6 @@ def workload_of(p: Problem) -> Workload:
         "dtype": dtype_name(p.dtype), "causal": p.right == 0, "window": window, "dropout": p.dropout_p,
         "softcap": p.softcap, "alibi": p.alibi, "sinks": p.sinks, "bias": p.bias_shape is not None,
         "mask": p.mask_shape is not None, "key_range": p.key_range, "deterministic": p.deterministic,
+        "batch_invariant": p.batch_invariant, "latent": p.latent, "fp8": p.cache_dtype is not None,
     }  # fmt: skip
     return Workload.model_validate(sizes | features)

@@ -8,6 +8,8 @@ from attnhub.call.problem import Problem, dtype_name
 from attnhub.registry.schema import BackendSpec, Defect, Limit, Range
 from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, Size, circumstances_of, features_of
 
+_LATENT_EXTRA = 64  # the channels by which latent keys may pass a backend's head dim, as MLA's 576 pass 512
+
 
 class Requirements:
     """A problem in the words of the capability files."""
@@ -35,7 +37,7 @@ def unsupported_reasons(
         yield f"does not support {problem.call} calls"
     if needs.dtype not in spec.dtypes:
         yield f"does not support {needs.dtype} (only {', '.join(spec.dtypes)})"
-    if problem.dim not in spec.head_dim:
+    if problem.dim not in spec.head_dim and not (problem.latent and problem.dim - _LATENT_EXTRA in spec.head_dim):
         yield f"does not support head dim {problem.dim} (only {spec.head_dim})"
     if problem.dim_v != problem.dim and problem.dim_v not in spec.head_dim:
         yield f"does not support value dim {problem.dim_v} (only {spec.head_dim})"

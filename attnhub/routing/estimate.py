@@ -21,23 +21,10 @@ from attnhub.routing.stored import RouteTable
 _NEIGHBOURS = 96
 _NOISE = 1e-4
 # Each takes other code in a kernel, or another build of it, so a time without it says nothing of a time with it.
-_FEATURES_WITH_OWN_CODE = frozenset(
-    {
-        "value_dim",
-        "window",
-        "key_range",
-        "dropout",
-        "softcap",
-        "alibi",
-        "sinks",
-        "bias",
-        "mask",
-        "block_mask",
-        "score_mod",
-        "deterministic",
-        "paged",
-    }
-)
+_FEATURES_WITH_OWN_CODE = frozenset({
+    "value_dim", "window", "key_range", "dropout", "softcap", "alibi", "sinks", "bias", "mask", "block_mask",
+    "score_mod", "deterministic", "paged", "fp8_cache", "latent_cache", "tree_mask", "batch_invariant",
+})  # fmt: skip
 
 
 class Estimate(NamedTuple):
@@ -62,7 +49,7 @@ def coordinates(p: Problem) -> list[float]:
         6 * (p.call == "cache"), 1.5 * (p.call == "packed"), 6 * (p.dtype.itemsize > 2), 0.3 * (p.dtype == torch.half),
         1.2 * (p.right is not None), 1.5 * (p.left is not None), 3 * bool(p.dropout_p), 2 * bool(p.softcap),
         2 * p.alibi, 0.5 * p.sinks, 3 * bool(p.bias_shape), 3 * bool(p.mask_shape), 0.5 * p.key_range,
-        1.5 * p.deterministic, 1.5 * bool(p.page_size),
+        1.5 * p.deterministic, 1.5 * bool(p.page_size), 3 * bool(p.cache_dtype), 3 * p.latent, 3 * p.batch_invariant,
     ]  # fmt: skip
 
 

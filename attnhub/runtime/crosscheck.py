@@ -22,10 +22,13 @@ def check_forward(name: str, target: Target, problem: Problem, tensors: Any, res
     if not (reference := _reference(name, target, problem)):
         return
     compare, slots = partial(_compare, name, target, problem), problem.appends and appended_slots(problem, tensors)
-    appended = [cache[slots] for cache in tensors[1:3]] if slots else []  # the fallback writes these slots again
+    # The fallback writes these slots again. After rotary, FP8 may round either way, so there only the results count.
+    is_compared = slots and not (problem.cache_dtype and problem.rotary)
+    appended = [cache[slots].to(problem.dtype) for cache in tensors[1:3]] if is_compared else []
     truth = (reference.cache if problem.call == "cache" else reference.forward)(problem, tensors)
     for what, got, cache in zip(("appended keys", "appended values"), appended, tensors[1:3], strict=False):
-        compare(what, got, cache[slots], _largest(cache[slots]))
+        wanted = cache[slots].to(problem.dtype)
+        compare(what, got, wanted, _largest(wanted))
     if _draws_the_same_mask(name, problem):
         terms = 0.0 if problem.call == "cache" else _largest(tensors.v)  # unused slots may hold anything
         compare("output", result.out, truth.out, max(_largest(truth.out), terms * _CANCELLED))

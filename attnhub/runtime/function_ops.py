@@ -35,13 +35,13 @@ def has_functions(call: CheckedCall) -> bool:
 def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
     if is_transformed():
         raise NotImplementedError("score_mod and block masks do not work under vmap or another torch.func transform")
-    kind, tensors, options = call
+    kind, tensors, _ = call
     op = torch.ops.attnhub.flex_forward
     if kind == "cache":
         op = torch.ops.attnhub.flex_read_cache if tensors.k_new is None else torch.ops.attnhub.flex_update_cache
     mask = tensors.block_mask if kind == "dense" else None
     mask_arguments = _arguments_of(None) if mask is None else _arguments_of(mask.function, mask.blocks)
-    return op(*_arguments_of(tensors.score_mod), *mask_arguments, *ops.plain_tensors(call), *options.values())
+    return op(*_arguments_of(tensors.score_mod), *mask_arguments, *ops.arguments_of(call))
 
 
 def summarize(function: Function, shape: Sequence[int], device: torch.device) -> Tensor:

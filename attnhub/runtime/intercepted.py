@@ -21,10 +21,12 @@ def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bound
     if function_ops.has_functions(call):
         return function_ops.attend(call)
     if kind == "cache":
-        return _cache_op(call)(*ops.plain_tensors(call), *call.options.values())
+        return _cache_op(call)(*ops.arguments_of(call))
     if not may_hide_derivatives(call.tensors[: ops.TENSOR_COUNT]):
-        return torch.ops.attnhub.forward(*ops.plain_tensors(call), *call.options.values())
-    out, lse = torch.ops.attnhub.forward(*ops.plain_tensors(call), *_ready_for_derivatives(call).values())
+        return torch.ops.attnhub.forward(*ops.arguments_of(call))
+    out, lse = torch.ops.attnhub.forward(
+        *ops.arguments_of(CheckedCall(kind, call.tensors, _ready_for_derivatives(call)))
+    )
     return out, lse if scalars[2] is True else lse.detach()  # by `return_lse`
 
 

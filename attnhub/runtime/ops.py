@@ -23,11 +23,13 @@ from attnhub.runtime.plan_cache import plan_for_checked
 if TYPE_CHECKING:
     from attnhub.runtime.plan import Plan
 
-# The fields that are tensors. Calls that use the others go to function_ops.py.
+# Exported programs name the tensors of the first release, which come before the options. These come after them.
+_LATER_TENSORS: dict[Any, tuple[str, ...]] = {Tensors: (), CacheTensors: ("k_scale", "v_scale", "tree_mask")}
+# The other fields that are tensors. Calls that use those that are not go to function_ops.py.
 TENSOR_TYPES = {
     kind: {name: "Tensor" if hint is Tensor else "Tensor?" for name, hint in get_type_hints(kind).items()
-           if hint in (Tensor, Tensor | None)}
-    for kind in (Tensors, CacheTensors)
+           if hint in (Tensor, Tensor | None) and name not in later}
+    for kind, later in _LATER_TENSORS.items()
 }  # fmt: skip
 TENSOR_COUNT = len(TENSOR_TYPES[Tensors])
 _GRADIENTS = [name for name in Gradients._fields if name in TENSOR_TYPES[Tensors]]
@@ -37,10 +39,12 @@ _RESULTS_AT = TENSOR_COUNT + len(FIRST_SCHEMA)  # in the backward op, the later 
 RESULTS = ["Tensor out", "Tensor lse", "Tensor d_out", "Tensor? d_lse"]
 
 
-def plain_tensors(call: CheckedCall) -> tuple[Any, ...]:
-    """An op's first arguments."""
+def arguments_of(call: CheckedCall) -> tuple[Any, ...]:
+    """Those of the call's forward or cache op."""
     tensors = seeded(call.tensors) if call.options["dropout_p"] > 0 else call.tensors
-    return tuple(tensors)[: len(TENSOR_TYPES[CacheTensors]) if call.kind == "cache" else TENSOR_COUNT]
+    tuple_type = CacheTensors if call.kind == "cache" else Tensors
+    later = [getattr(tensors, name) for name in _LATER_TENSORS[tuple_type]]
+    return *tuple(tensors)[: len(TENSOR_TYPES[tuple_type])], *call.options.values(), *later
 
 
 def seeded(tensors: Tensors) -> Tensors:
@@ -78,7 +82,8 @@ def options_of(arguments: Sequence[Any]) -> Options:
 
 def call_of(arguments: tuple[Any, ...], tuple_type: Any = Tensors) -> CheckedCall:
     count = len(TENSOR_TYPES[tuple_type])
-    tensors = tuple_type(*arguments[:count])
+    later = zip(_LATER_TENSORS[tuple_type], arguments[count + len(DEFAULT_OPTIONS) :], strict=False)
+    tensors = tuple_type(*arguments[:count], **dict(later))
     kind: CallKind = "cache" if tuple_type is CacheTensors else "dense" if tensors.cu_seqlens_q is None else "packed"
     return CheckedCall(kind, tensors, options_of(arguments[count:]))
 
@@ -161,7 +166,8 @@ def define(name: str, parameters: list[str], returned: str, run: Any, shapes: An
 
 def schema_of(tuple_type: Any, results: Sequence[str] = (), **types: str) -> list[str]:
     tensors = [f"{kind} {field}" for field, kind in (TENSOR_TYPES[tuple_type] | types).items()]
-    return [*tensors, *FIRST_SCHEMA, *results, *LATER_SCHEMA]
+    later = [f"Tensor? {field}=None" for field in _LATER_TENSORS[tuple_type]]
+    return [*tensors, *FIRST_SCHEMA, *results, *LATER_SCHEMA, *later]
 
 
 def _define_forward(name: str, tuple_type: type, **types: str) -> None:

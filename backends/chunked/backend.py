@@ -10,6 +10,7 @@ from ..support import cache
 from ..support.indices import first_seen_keys
 from ..support.large_lse import large_lse_bound, large_rows
 from .blocks import Blocks, part_of
+from .cache_blocks import CacheBlocks
 from .chain_rule import ChainRule
 from .sequences import Cached, sequences_of
 
@@ -29,6 +30,8 @@ class Chunked(Backend):
             return _backward(_blocks(problem, tensors), saved, d_out, d_lse)
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
+        if problem.latent:
+            tensors = cache.with_latent_defaults(problem, tensors)
         with without_autocast(tensors.q.device):
             q, counts = cache.append(problem, tensors), cache.key_counts(tensors)
             operands = Tensors(
@@ -38,7 +41,7 @@ class Chunked(Backend):
             queries = sequences_of(tensors.cu_seqlens_q, problem.batch, problem.seq_q, q.device)
             starts = first_seen_keys(tensors, counts, problem.left)
             keys = Cached(counts, problem.seq_k, starts, cache.readable_pages(tensors))
-            return _forward(Blocks(problem, operands, queries, keys))
+            return _forward(CacheBlocks(problem, operands, queries, keys, tensors))
 
 
 def _blocks(problem: Problem, tensors: Tensors) -> Blocks:
@@ -70,7 +73,7 @@ def _softmax_step(scores: Tensor, top: Tensor, total: Tensor) -> tuple[Tensor, T
 
 
 def _forward(blocks: Blocks) -> Forward:
-    problem, tensors, queries, keys = blocks.problem, blocks.tensors, blocks.queries, blocks.keys
+    problem, tensors, queries = blocks.problem, blocks.tensors, blocks.queries
     leading = tensors.q.shape[:-2]
     out = tensors.q.new_zeros((*leading, problem.heads, problem.dim_v))
     lse = tensors.q.new_zeros((*leading[:-1], problem.heads, leading[-1]), dtype=blocks.dtype)
@@ -79,11 +82,11 @@ def _forward(blocks: Blocks) -> Forward:
         shape = blocks.per_head(q).shape[:3]
         (top, total), weighted = _softmax_start(blocks, q), q.new_zeros((*shape, problem.dim_v))
         for block in blocks.key_blocks(batch, rows):
-            scores = blocks.scores(block, q, blocks.read(keys, tensors.k, batch, block.keys)).final
+            k, v = blocks.keys_and_values(block)
+            scores = blocks.scores(block, q, k).final
             weights, decay, top, total = _softmax_step(scores, top, total)
             if (factors := blocks.dropout_factors(block)) is not None:
                 weights *= factors
-            v = blocks.read(keys, tensors.v, batch, block.keys)
             weighted = weighted * decay + blocks.per_head(blocks.grouped(weights) @ v)
         queries.add(out, batch, rows, (weighted / total.masked_fill(total == 0, 1)).transpose(1, 2))
         queries.add(_as_rows(lse), batch, rows, (top + total.log()).transpose(1, 2))
@@ -125,7 +128,7 @@ def _backward(blocks: Blocks, saved: Forward, d_out: Tensor, d_lse: Tensor | Non
             d_sinks -= ((sinks - lse).clamp(max=0).exp() * delta).sum((0, 2, 3))
         dq_rows = torch.zeros_like(q)
         for block in blocks.key_blocks(batch, rows):
-            k, v = (blocks.read(keys, x, batch, block.keys) for x in (tensors.k, tensors.v))
+            k, v = blocks.keys_and_values(block)
             scores, capped, nodes = blocks.scores(block, q, k, needs_derivatives=True)
             weights = kept = (scores if top is None else scores.sub_(top)).sub_(lse).exp_()
             d_scores = blocks.per_head(d_rows @ v.mT)

@@ -93,6 +93,10 @@ class Blocks:
     def read(self, side: Dense, x: Tensor, batch: slice, rows: slice) -> Tensor:
         return self.grouped(side.read(x, batch, rows).transpose(1, 2).to(self.dtype))
 
+    def keys_and_values(self, block: Block) -> tuple[Tensor, Tensor]:
+        k = self.read(self.keys, self.tensors.k, block.batch, block.keys)
+        return k, self.read(self.keys, self.tensors.v, block.batch, block.keys)
+
     def grouped(self, x: Tensor) -> Tensor:
         """(sequences, heads, rows, n) with the heads that share keys stacked, so that keys are never repeated."""
         count, heads, rows, width = x.shape

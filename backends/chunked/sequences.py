@@ -61,11 +61,12 @@ class Cached(Ragged):
     def read(self, x: Tensor, batch: slice, rows: slice) -> Tensor:
         positions, exists = self._positions(batch, rows)
         exists &= positions >= self.starts[batch, None]
+        dtype, x = x.dtype, x.view(torch.uint8) if x.itemsize == 1 else x  # few operators take FP8
         if self.page_table is None:
             block = x[batch, rows]
         else:
             block = x[self.page_table[batch][:, positions // x.shape[1]], positions % x.shape[1]]
-        return torch.where(exists[..., None, None], block, 0)  # the other slots may hold NaN
+        return torch.where(exists[..., None, None], block, 0).view(dtype)  # the other slots may hold NaN
 
 
 def sequences_of(offsets: Tensor | None, batch: int, longest: int, device: torch.device) -> Dense:

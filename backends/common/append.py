@@ -11,6 +11,7 @@ from attnhub.plugin import CacheTensors, Problem
 
 from .access import Layouts, Rows, Span, head_pointer, new_like, rows_of, span_of
 from .direct_launch import traits
+from .float8 import Float8, bind_float8, load_scales, quantise
 from .launch import ceil_div, launcher_for, padded
 from .paging import Cache, Pages, bind_cache, count_keys, find_slots, slot_pointers
 
@@ -60,8 +61,9 @@ def _load_rotated(
 def append_kernel(
     K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, capacity: tl.tensor, pages: tl.tensor,
     table_stride: tl.tensor, NewK: Rows, NewV: Rows, Q: Rows, RotatedQ: Rows, Cos: tl.tensor, Sin: tl.tensor,
-    batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor, HALF: tl.constexpr,
-    D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    Q8: Float8, batches: tl.tensor, seq_q: tl.tensor, seq_new: tl.tensor, heads: tl.tensor, kv_heads: tl.tensor,
+    HALF: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, HEADS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    LATENT: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     if Offsets is None:
@@ -85,8 +87,14 @@ def append_kernel(
         page, slot = find_slots(P, table_stride, batch, tl.zeros_like(head) + position, head < kv_heads)
         live = ((head < kv_heads) & (page >= 0) & (page < pages))[:, None]
         k = _load_rotated(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
-        tl.store(slot_pointers(K, page, slot, head, columns), k, mask=live & (columns < K.width))
         v = _load_heads(NewV, new, index, head, value_columns, live)
+        if Q8 is not None:
+            k_scale, v_scale = load_scales(Q8, batch, tl.minimum(head, kv_heads - 1)[:, None])
+            k, v = quantise(k, k_scale, Q8), quantise(v, v_scale, Q8)
+        is_key = columns < K.width
+        if LATENT:  # the first channels are the values, which are written once
+            is_key &= columns >= V.width
+        tl.store(slot_pointers(K, page, slot, head, columns), k, mask=live & is_key)
         tl.store(slot_pointers(V, page, slot, head, value_columns), v, mask=live & (value_columns < V.width))
 
 
@@ -95,7 +103,8 @@ class Appender:
 
     def __init__(self, problem: Problem, layouts: Layouts) -> None:
         self._launcher, self._layouts = launcher_for(problem), layouts
-        self._constants = padded(problem.dim), padded(problem.dim_v), _HEADS, problem.rotary == "interleaved"
+        self._heads, is_interleaved = 1 if problem.latent else _HEADS, problem.rotary == "interleaved"
+        self._constants = padded(problem.dim), padded(problem.dim_v), self._heads, is_interleaved, problem.latent
 
     def append(self, problem: Problem, tensors: CacheTensors, cache: tuple[tuple[Any, ...], Hashable]) -> Tensor:
         """Returns q, rotated if there are rotary tables. `cache` is what `bind_cache` gave."""
@@ -114,8 +123,10 @@ class Appender:
             variant = variant, q_layout, rotated_layout, half, traits(rope[2:])
         sizes = problem.batch, seq_q, seq_new, problem.heads, problem.kv_heads, half
         tokens = problem.tokens_q if problem.packed_queries else problem.batch * max(seq_q, seq_new)
-        arguments, grid = (*cache[0], *rows, *rope, *sizes, *self._constants), (tokens, ceil_div(heads, _HEADS), 1)
-        self._launcher.launch(append_kernel, grid, arguments, q.get_device(), (cache[1], variant))
+        float8, scale_traits = bind_float8(problem, tensors)
+        arguments = *cache[0], *rows, *rope, float8, *sizes, *self._constants
+        grid = tokens, ceil_div(heads, self._heads), 1
+        self._launcher.launch(append_kernel, grid, arguments, q.get_device(), (cache[1], variant, scale_traits))
         return q
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -39,6 +40,8 @@ def bind_cache(tensors: CacheTensors, layouts: Layouts) -> tuple[tuple[Any, ...]
     They are K, V, P, Lengths, Offsets, capacity, pages and table_stride.
     """
     k, v, lengths, offsets = tensors.k_cache, tensors.v_cache, tensors.cache_lengths, tensors.cu_seqlens_q
+    if k.itemsize == 1:  # see float8.py
+        k, v = k.view(torch.uint8), v.view(torch.uint8)
     (pages, table_stride), caches = pages_of(tensors), []
     variant: tuple[Any, ...] = (lengths.data_ptr() & 15, offsets is None or offsets.data_ptr() & 15)
     if pages:

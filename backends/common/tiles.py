@@ -13,6 +13,7 @@ from attnhub.registry.schema import Data, matches
 Trait = Literal["float32", "dense_scores", "dropout", "short"]
 
 _SHORT = 512  # with fewer keys or queries than this to walk, a kernel's start and end outweigh its loop
+_WIDEST = 512  # latent keys may be wider, but then a tile holds no values beside them
 FEW_KEYS, FEW_QUERIES = 1, 2
 
 
@@ -87,7 +88,7 @@ class Family(Data):
 
     def row_for(self, problem: Problem, short: bool) -> Tiles:
         """The first row that admits the problem. Whether it is `short` is all that depends on its sizes."""
-        dim, traits = max(problem.dim, problem.dim_v), {
+        dim, traits = min(max(problem.dim, problem.dim_v), _WIDEST), {
             "float32": problem.dtype == torch.float32, "dense_scores": bool(problem.bias_shape or problem.mask_shape),
             "dropout": problem.dropout_p > 0, "short": short,
         }  # fmt: skip

@@ -22,8 +22,9 @@ Kernel = Literal["forward", "dq", "dkv", "dv", "bias", "decode"]
 Short = Literal["neither", "keys", "queries", "both"]  # in the order of `shortness`
 TileSet = dict[Kernel, Tile]
 
+_OWN_LOOP = {"paged", "fp8_cache", "latent_cache", "tree_mask"}
 # These leave a kernel's loop as it is, or are covered by the checks of every winner. Any other makes a kind of its own.
-_SHARED = {"gqa", "value_dim", "deterministic"} | GRADIENT_FEATURES | CACHE_FEATURES - {"paged"}
+_SHARED = {"gqa", "value_dim", "deterministic"} | GRADIENT_FEATURES | CACHE_FEATURES - _OWN_LOOP
 _WGMMA_ROWS = 64
 
 

@@ -126,6 +126,12 @@ def visible_keys(
 
 
 @triton.jit
+def anchored(first_key: tl.tensor, visible: Visible, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The bounds of a loop whose tiles count from a sequence's first key, so that padding before it moves none."""
+    return first_key + (visible.start - first_key) // SIZE * SIZE, visible.end
+
+
+@triton.jit
 def visible_queries(
     F: Features, batch: tl.tensor, queries: tl.tensor, keys: tl.tensor, k0: tl.tensor, KEYS: tl.constexpr
 ) -> Visible:

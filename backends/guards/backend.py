@@ -64,8 +64,8 @@ class _DenseGuard(Backend):
 
     def _without_padding(self, problem: Problem, tensors: Tensors) -> tuple[Problem, Tensors]:
         count = padding.keys_behind_window(problem)
-        # Functions and the dropout mask count keys from the first, so for them all must stay.
-        if count and (problem.block_mask or problem.score_mod or problem.dropout_p):
+        # Functions, the dropout mask and batch-invariant tiles count keys from the first, so for them all must stay.
+        if count and (problem.block_mask or problem.score_mod or problem.dropout_p or problem.batch_invariant):
             tensors = padding.with_first_keys_zeroed(tensors, count)
         elif count:
             problem, tensors = padding.without_first_keys(problem, tensors, count)

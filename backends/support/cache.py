@@ -26,6 +26,15 @@ def readable_pages(tensors: CacheTensors) -> Tensor | None:
     return None if tensors.page_table is None else tensors.page_table.clamp(0, len(tensors.k_cache) - 1)
 
 
+def with_latent_defaults(problem: Problem, tensors: CacheTensors) -> CacheTensors:
+    """The values of a latent cache are its keys, so whatever the call gave for only one of them holds for both."""
+    k_new, v_new, k_scale, v_scale = tensors.k_new, tensors.v_new, tensors.k_scale, tensors.v_scale
+    return tensors._replace(
+        v_new=k_new[..., : problem.dim_v] if v_new is None and k_new is not None else v_new,
+        k_scale=v_scale if k_scale is None else k_scale, v_scale=k_scale if v_scale is None else v_scale,
+    )  # fmt: skip
+
+
 def append(problem: Problem, tensors: CacheTensors) -> Tensor:
     """Write the new tokens into the cache, and return q: turned, if there are rotary tables."""
     q, k_new, v_new = tensors.q, tensors.k_new, tensors.v_new
@@ -34,7 +43,7 @@ def append(problem: Problem, tensors: CacheTensors) -> Tensor:
     if problem.rotary:
         q, k_new = (_rotate(x, _last_positions(x, tensors), problem, tensors) for x in (q, k_new))
     if k_new.shape[-3]:
-        _write(tensors, k_new.flatten(0, -3), v_new.flatten(0, -3))
+        _write(problem, tensors, k_new.flatten(0, -3), v_new.flatten(0, -3))
     return q
 
 
@@ -65,14 +74,26 @@ def _rotate(x: Tensor, position: Tensor, problem: Problem, tensors: CacheTensors
     return precise.to(x.dtype)
 
 
-def _write(tensors: CacheTensors, k: Tensor, v: Tensor) -> None:
-    _, page, slot, is_written = new_slots(tensors)
+def _quantise(problem: Problem, x: Tensor, scale: Tensor | None, sequence: Tensor) -> Tensor:
+    """The bytes that an FP8 cache stores for tokens of these sequences."""
+    assert problem.cache_dtype
+    largest = torch.finfo(problem.cache_dtype).max
+    divisor = 1 if scale is None else scale.expand(problem.batch, problem.kv_heads)[sequence, :, None]
+    return (x.float() / divisor).clamp(-largest, largest).to(problem.cache_dtype).view(torch.uint8)
+
+
+def _write(problem: Problem, tensors: CacheTensors, k: Tensor, v: Tensor) -> None:
+    sequence, page, slot, is_written = new_slots(tensors)
+    caches = tensors.k_cache, tensors.v_cache
+    if problem.cache_dtype:
+        k, v = _quantise(problem, k, tensors.k_scale, sequence), _quantise(problem, v, tensors.v_scale, sequence)
+        caches = caches[0].view(torch.uint8), caches[1].view(torch.uint8)
     # Dropping tokens would need their count on the host. So each skipped one repeats a real write or, if there is
     # none, writes back what its slot holds.
     source = torch.where(is_written, torch.arange(len(k), device=k.device), is_written.int().argmax())
     target = page[source].clamp(0, len(tensors.k_cache) - 1), slot[source]
     # Both are ready before either is written. Only inference mode may write to a cache that was made in it.
-    caches, keeps = (tensors.k_cache, tensors.v_cache), is_written[source, None, None]
+    keeps = is_written[source, None, None]
     rows = [torch.where(keeps, new[source], cache[target]) for new, cache in zip((k, v), caches, strict=True)]
     with torch.inference_mode():
         for cache, written in zip(caches, rows, strict=True):

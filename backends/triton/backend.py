@@ -39,7 +39,8 @@ class TritonCuda(PreparingBackend):
         self.tuned = {}
 
     def prepare(self, problem: Problem) -> Backend:
-        return (_MaskedPasses if problem.mask_shape else _Passes)(problem, self.family, self.num_sms, self.tuned)
+        may_skip_tiles = problem.mask_shape and not problem.batch_invariant  # that would depend on the call's size
+        return (_MaskedPasses if may_skip_tiles else _Passes)(problem, self.family, self.num_sms, self.tuned)
 
 
 class TritonRocm(TritonCuda):

@@ -19,6 +19,7 @@ _SMALL = 64  # the longest sequence that gets a smaller tile
 _MANY_BLOCKS = 16  # of _SMALL x _SMALL scores, for each SM
 _MIN_SPLIT_LENGTH = 1024  # the keys, or queries, that a program walks
 _BUSY_WARPS = 16  # on an SM. Half as many saturate the memory, which is what bounds a few queries over many keys
+_INVARIANT_QUERIES = 64  # the fewest that Hopper's fast instruction takes. Decoding fills only a few of them
 
 
 class Configs:
@@ -34,7 +35,9 @@ class Configs:
         long, short = family.row_for(problem, short=False), family.row_for(problem, short=True)
         # Each of these is indexed by `shortness`.
         self._rows = long, short, long, short
-        self._columns = [min(row.columns, padded(problem.dim_v)) for row in self._rows]
+        self._columns = [
+            latent_columns(problem) if problem.latent else min(row.columns, padded(problem.dim_v)) for row in self._rows
+        ]
         self._tiles = self._untuned = _tile_sets(long, short, problem.call == "cache", problem.page_size is not None)
         if tuned:
             self._tiles = tuple(map(tuned.get, kind_of(problem).at_every_length(), self._untuned))
@@ -96,6 +99,34 @@ class Configs:
     def _has_few_blocks(self, problem: Problem) -> bool:
         blocks = problem.batch * problem.heads * ceil_div(problem.seq_q, _SMALL) * ceil_div(problem.seq_k, _SMALL)
         return blocks < _MANY_BLOCKS * self._num_sms
+
+
+class InvariantConfigs(Configs):
+    """With `batch_invariant`, the forward pass and cache calls have one tile, whatever the sizes, and no splits.
+
+    The tile's shape and warps fix the matrix instruction and the order of every sum. Its stages change no bit.
+    """
+
+    def __init__(
+        self, problem: Problem, family: Family, num_sms: int, tuned: Mapping[Kind, TileSet] | None = None
+    ) -> None:
+        super().__init__(problem, family, num_sms)
+        row = self._rows[0]
+        queries, keys = min(row.forward.queries, _INVARIANT_QUERIES), min(row.forward.keys, row.decode.keys)
+        warps = row.forward.warps if queries == row.forward.queries else min(row.forward.warps, 4)
+        stages = (self._untuned[0]["decode"] if problem.call == "cache" else row.forward).stages
+        self._tile = Tile(queries, keys, warps, stages)
+
+    def forward(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
+        return KernelConfig(self._tile), self._columns[0]
+
+    def decode(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
+        return KernelConfig(self._tile, longest_first=problem.batch), self._columns[0]
+
+
+def latent_columns(problem: Problem) -> int:
+    """The first columns of a latent key, which hold its value and are loaded once for both products."""
+    return max(padded(problem.dim_v), padded(problem.dim) // 2)
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,10 @@ The rows of a tile are the tokens of a sequence times the query heads that share
 Lengths are read on the GPU and the grid depends only on shapes, so a CUDA graph replays while the lengths change.
 """
 
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
@@ -11,7 +15,9 @@ from attnhub.call.faults import REPORTED_LENGTH, fault_flags
 from attnhub.plugin import CacheTensors, Forward, Problem
 
 from ..common.access import NO_LSE, Rows, Span, head_pointer, lse_offset, new_lse, new_output, rows_of, span_of
+from ..common.direct_launch import traits
 from ..common.features import Features
+from ..common.float8 import Float8, bind_float8, load_scales, widen
 from ..common.launch import ceil_div, new_tuple
 from ..common.paging import (
     OVERFLOW,
@@ -28,7 +34,8 @@ from ..common.paging import (
 )
 from ..common.scores import head_of, modify_scores
 from ..common.softmax import lowest_score, softmax_step, softmax_totals
-from ..common.visibility import hide_keys, visible_keys
+from ..common.visibility import anchored, hide_keys, live_keys, visible_keys
+from ..support.cache import with_latent_defaults
 from .config import MIN_SPLIT_KEYS
 from .prepared import Prepared
 from .split_kv import merge, new_output_parts, share_of, store_part
@@ -38,16 +45,44 @@ SORT_GROUP = tl.constexpr(64)
 _REPORTED_LENGTH = tl.constexpr(REPORTED_LENGTH)
 
 
+class Tree(NamedTuple):
+    mask: Any
+    batch_stride: Any
+    query_stride: Any
+    key_stride: Any
+
+
 @triton.jit
 def _load_slots(
-    C: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor, live: tl.tensor, column: tl.tensor,
-    COLUMNS: tl.constexpr,
+    C: Cache, Q8: Float8, page: tl.tensor, slot: tl.tensor, head: tl.tensor, live: tl.tensor, column: tl.tensor,
+    COLUMNS: tl.constexpr, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     # Unused slots may hold NaN, which a weight of 0 would not cancel: they must not be read at all.
     columns, live = column + tl.arange(0, COLUMNS)[None, :], live[:, None]
     if (C.width & (C.width - 1)) != 0 or C.width < COLUMNS:
         live &= columns < C.width
-    return tl.load(slot_pointers(C, page, slot, head, columns), mask=live, other=0.0)
+    x = tl.load(slot_pointers(C, page, slot, head, columns), mask=live, other=0)
+    return x if Q8 is None else widen(x, Q8, dtype)
+
+
+@triton.jit
+def _load_queries(
+    Q: Rows, rows: Span, head: tl.tensor, exists: tl.tensor, column: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    inside = exists[:, None] & (columns < Q.width)
+    return tl.load(head_pointer(Q, rows, head)[:, None] + columns, mask=inside, other=0.0)
+
+
+@triton.jit
+def _hide_other_branches(
+    scores: tl.tensor, T: Tree, batch: tl.tensor, token: tl.tensor, own: tl.tensor, tokens: tl.tensor
+) -> tl.tensor:
+    """`own` numbers the tile's keys from the first of the call's own tokens."""
+    row = T.mask + tl.cast(batch, tl.int64) * T.batch_stride + token.to(tl.int64) * T.query_stride
+    inside = (token < tokens)[:, None] & ((own >= 0) & (own < tokens))[None, :]
+    is_kept = tl.load(row[:, None] + own[None, :].to(tl.int64) * T.key_stride, mask=inside, other=1)
+    return tl.where(is_kept != 0, scores, float("-inf"))
 
 
 @triton.jit
@@ -68,11 +103,12 @@ def _longest_first(Lengths: tl.tensor, rank: tl.tensor, batches: tl.tensor) -> t
 )  # fmt: skip
 def decode_kernel(
     K: Cache, V: Cache, P: Pages, Lengths: tl.tensor, Offsets: tl.tensor, capacity: tl.tensor, pages: tl.tensor,
-    table_stride: tl.tensor, Q: Rows, F: Features, Out: Rows, Lse: tl.tensor, Parts: tl.tensor, Faults: tl.tensor,
-    max_seqlen_q: tl.tensor, new: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, batches: tl.tensor,
-    lse_stride: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr,
-    SORT: tl.constexpr,
+    table_stride: tl.tensor, Q: Rows, F: Features, Q8: Float8, T: Tree, Out: Rows, Lse: tl.tensor, Parts: tl.tensor,
+    Faults: tl.tensor, max_seqlen_q: tl.tensor, new: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor,
+    batches: tl.tensor, lse_stride: tl.tensor, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
+    BQ: tl.constexpr, BK: tl.constexpr, SORT: tl.constexpr, REST: tl.constexpr, ANCHORED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """REST is None unless the cache is latent. Then a key's first D columns are its value too, and REST follow."""
     blocks = tl.cdiv(max_seqlen_q * GROUP, BQ)
     kv_head, rest = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, rest = rest % splits, rest // splits
@@ -91,11 +127,17 @@ def decode_kernel(
     head = head_of(F, batch, h[:, None], queries.length, keys)
     last_token = tl.minimum((r0 + BQ - 1) // GROUP, queries.length - 1)
     visible = visible_keys(F, batch, keys, head.shift + token, head.shift + r0 // GROUP, head.shift + last_token)
-    start, end = share_of(visible.start, visible.end, split, splits, BK, _MIN_SPLIT_KEYS)
+    if ANCHORED:
+        start, end = anchored(live_keys(F, batch, keys)[0], visible, BK)
+    else:
+        start, end = share_of(visible.start, visible.end, split, splits, BK, _MIN_SPLIT_KEYS)
 
     own_rows = Span(batch, queries.first + token, queries.length)
-    columns = tl.arange(0, D)[None, :]
-    q = tl.load(head_pointer(Q, own_rows, h)[:, None] + columns, mask=exists[:, None] & (columns < Q.width), other=0.0)
+    q = _load_queries(Q, own_rows, h, exists, 0, D)
+    if REST:
+        q_rest = _load_queries(Q, own_rows, h, exists, D, REST)
+    if Q8 is not None:
+        k_scale, v_scale = load_scales(Q8, batch, kv_head)
     if P is not None:  # checked apart from the loop, which then pays nothing for it
         has_no_page = has_bad_page(P, table_stride, pages, batch, tl.maximum(start, visible.start), end, 256)
         report(Faults, PAGE_NUMBER, has_no_page)
@@ -106,10 +148,18 @@ def decode_kernel(
         positions = k0 + tl.arange(0, BK)
         live = (positions >= visible.start) & (positions < visible.end)
         page, slot = find_slots(P, table_stride, batch, positions, live)
-        k, v = _load_slots(K, page, slot, kv_head, live, 0, D), _load_slots(V, page, slot, kv_head, live, column, DV)
+        k = _load_slots(K, Q8, page, slot, kv_head, live, 0, D, q.dtype)
+        v = _load_slots(V, Q8, page, slot, kv_head, live, column, DV, q.dtype) if REST is None else k
         dots = tl.dot(q, k.T, input_precision=F.precision)
+        if REST:
+            k_rest = _load_slots(K, Q8, page, slot, kv_head, live, D, REST, q.dtype)
+            dots = tl.dot(q_rest, k_rest.T, dots, input_precision=F.precision)
+        if Q8 is not None:
+            dots *= k_scale
         scores, _ = modify_scores(dots, F, head, 0, k0, token[:, None], tl.arange(0, BK)[None, :])
         scores = hide_keys(scores, F, visible, k0, float("-inf"))
+        if T is not None and k0 + BK > head.shift:
+            scores = _hide_other_branches(scores, T, batch, token, positions - head.shift, queries.length)
         weights, rescale, row_max, row_sum = softmax_step(scores, row_max, row_sum, F.softmax_scale)
         out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=F.precision)
 
@@ -117,7 +167,7 @@ def decode_kernel(
     if F.sinks is not None:  # it joins the first split only
         sink = tl.where(split == 0, tl.load(F.sinks + h), float("-inf"))
     factor, peak, total = softmax_totals(row_max, tl.where(is_bad, float("nan"), row_sum), F.softmax_scale, sink)
-    out *= factor[:, None]
+    out *= (factor if Q8 is None else factor * v_scale)[:, None]
     at = lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride) + token
     if Parts is None:
         columns = column + tl.arange(0, DV)[None, :]
@@ -131,6 +181,8 @@ def decode_kernel(
 
 def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forward:
     """Appends the new tokens, if any, and attends to the cache."""
+    if problem.latent:
+        tensors = with_latent_defaults(problem, tensors)
     cache_arguments, cache_variant = cache = bind_cache(tensors, prepared.layouts)
     q = prepared.appender.append(problem, tensors, cache) if prepared.appender else tensors.q
     (tile, splits, longest_first, _), columns = prepared.configs.decode(problem)
@@ -142,15 +194,24 @@ def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forwa
     features, feature_traits = prepared.features.bind_cache(tensors)
     lse_stride = problem.tokens_q if prepared.is_packed else seq_q
     own_lse, own_stride = NO_LSE if lse is None and parts is None else (lse, lse_stride)
+    float8, scale_traits = bind_float8(problem, tensors)
+    tree, tree_traits = (None, None) if tensors.tree_mask is None else _bind_tree(tensors.tree_mask)
     arguments = (
-        *cache_arguments, q_rows, features, out_rows, own_lse, parts, fault_flags(q.is_cuda), seq_q,
-        new_tokens(tensors), problem.kv_heads, splits, batch, own_stride, prepared.group, prepared.width, columns,
-        tile.queries, tile.keys, sort,
+        *cache_arguments, q_rows, features, float8, tree, out_rows, own_lse, parts, fault_flags(q.is_cuda), seq_q,
+        new_tokens(tensors), problem.kv_heads, splits, batch, own_stride, prepared.group,
+        columns if problem.latent else prepared.width, columns, tile.queries, tile.keys, sort, prepared.rest,
+        problem.batch_invariant,
     )  # fmt: skip
     programs = batch * ceil_div(seq_q * prepared.group, tile.queries) * splits * problem.kv_heads
-    variant = cache_variant, q_layout, out_layout, feature_traits, splits > 1, columns, sort
+    variant = cache_variant, q_layout, out_layout, feature_traits, scale_traits, tree_traits, splits > 1, columns, sort
     grid = programs, ceil_div(problem.dim_v, columns), 1
     prepared.launcher.launch(decode_kernel, grid, arguments, q.get_device(), variant, tile)
     if parts is not None:
         merge(prepared.launcher, problem, parts, splits, result, lse, lse_stride)
     return new_tuple(Forward, (out, lse, ()))
+
+
+def _bind_tree(mask: torch.Tensor) -> tuple[Tree, Hashable]:
+    batch, query, key = mask.stride()
+    tree = Tree(mask.view(torch.uint8), batch * (len(mask) > 1), query, key)
+    return tree, traits(tree)

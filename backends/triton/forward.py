@@ -22,7 +22,7 @@ from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
 from ..common.scores import apply_dropout, head_of, load_bias, load_mask, modify_scores
 from ..common.softmax import lowest_score, softmax_step, softmax_totals
-from ..common.visibility import hide_keys, hide_masked, live_span, load_keys, visible_keys
+from ..common.visibility import anchored, hide_keys, hide_masked, live_span, load_keys, visible_keys
 from .prepared import Prepared
 from .split_kv import merge, new_output_parts, store_part
 from .tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
@@ -33,7 +33,7 @@ def forward_kernel(
     Q: Rows, K: Rows, V: Rows, Out: Rows, Lse: tl.tensor, OffsetsQ: tl.tensor, OffsetsK: tl.tensor, F: Features,
     max_seqlen_q: tl.tensor, max_seqlen_k: tl.tensor, heads: tl.tensor, group: tl.tensor, lse_stride: tl.tensor,
     Parts: tl.tensor, splits: tl.tensor, L: TileLists, D: tl.constexpr, DV: tl.constexpr, BQ: tl.constexpr,
-    BK: tl.constexpr, SHARES_COLUMNS: tl.constexpr,
+    BK: tl.constexpr, SHARES_COLUMNS: tl.constexpr, ANCHORED: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(max_seqlen_q, BQ)
     batch, h, block = locate(blocks, heads, F.heads_outermost)
@@ -51,7 +51,10 @@ def forward_kernel(
     out, row_sum = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32)
     row_max = row_sum + lowest_score(F.softmax_scale)
     Tiles = None if L is None else list_of(L, batch, h, q0 // BQ)
-    start, end = steps_of(Tiles, visible, split, splits, BK)
+    if ANCHORED and L is None:
+        start, end = anchored(live.start, visible, BK)
+    else:
+        start, end = steps_of(Tiles, visible, split, splits, BK)
     entry = None if L is None else entry_at(Tiles, start, end, BK)
     for step in range(start, end, BK):
         k0 = step if L is None else (entry >> 1) * BK
@@ -103,7 +106,7 @@ def forward(prepared: Prepared, problem: Problem, tensors: Tensors) -> Forward:
     arguments = (
         *rows, out_rows, own_lse, offsets_q, offsets_k, features, seq_q, problem.seq_k, heads, prepared.group,
         own_stride, parts, None if parts is None else splits, lists, prepared.width, columns, tile.queries, tile.keys,
-        columns < problem.dim_v,
+        columns < problem.dim_v, problem.batch_invariant,
     )  # fmt: skip
     grid = ceil_div(seq_q, tile.queries) * problem.batch * heads, ceil_div(problem.dim_v, columns), splits
     variant = variant, out_layout, feature_traits, offsets, columns, splits > 1

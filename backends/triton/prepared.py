@@ -8,7 +8,7 @@ from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import Family
 from ..common.tuned import Kind, TileSet
-from .config import Configs
+from .config import Configs, InvariantConfigs, latent_columns
 from .functions import FunctionBinder
 
 
@@ -16,11 +16,14 @@ class Prepared:
     def __init__(self, problem: Problem, family: Family, num_sms: int, tuned: dict[Kind, TileSet]) -> None:
         has_functions = problem.score_mod or problem.block_mask
         # Like dropout, a function needs registers for each score, so it takes the tiles that leave room for those.
-        self.configs = Configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms, tuned)
+        configs = InvariantConfigs if problem.batch_invariant else Configs
+        self.configs = configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms, tuned)
         self.features = (FunctionBinder if has_functions else FeatureBinder)(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)
+        rest = problem.dim - latent_columns(problem)
+        self.rest = None if not problem.latent else padded(rest) if rest > 0 else 0
         self.group = problem.heads // problem.kv_heads
         self.is_packed, self.needs_lse = problem.call == "packed" or problem.packed_queries, problem.needs_lse
         self.appender = Appender(problem, self.layouts) if problem.appends else None

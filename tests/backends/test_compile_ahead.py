@@ -225,8 +225,8 @@ def test_hoppers_forward_with_three_consumers(compiler, name):
         ("causal", 192, 128),
         ("causal", 256, 256),
         ("deterministic", 64, 64),
-        ("banded", 128, 128),
-        ("packed", 128, 128),  # banded and deterministic too
+        ("windowed", 128, 128),
+        ("packed", 128, 128),  # windowed and deterministic too
         ("packed", 256, 256),
     ],
 )

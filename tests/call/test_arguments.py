@@ -10,13 +10,14 @@ import torch
 import attnhub
 from attnhub.api.explain import checked_call
 from attnhub.call.arguments import SCALARS, SCALARS_OF, TENSORS, TENSORS_OF, TUPLE_OF
-from attnhub.registry.specs import fallback
+from tests.support.fakes import ALL_FEATURES
 from tests.support.helpers import ROOT, ints, qkv, run_python
 
 FUNCTIONS = {"dense": attnhub.attention, "packed": attnhub.varlen_attention, "cache": attnhub.kvcache_attention}
 OUTSIDE_THE_TABLE = {"backend", "layout", "max_seqlen_q", "max_seqlen_k"}
 NEW = {"k_new": torch.ones(2, 4, 4, 32), "v_new": torch.ones(2, 4, 4, 32)}
 ROTARY = {"rotary_cos": torch.ones(9, 4), "rotary_sin": torch.ones(9, 4)}
+FP8 = {name: torch.ones(2, 9, 4, 32).to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
 # For each optional argument, what the call needs beside it, and keywords that put it to use.
 USES = {
     "causal": ({"causal": False}, {"causal": True}),
@@ -27,6 +28,10 @@ USES = {
     "dropout_p": ({}, {"dropout_p": 0.5}),
     "deterministic": ({}, {"deterministic": True}),
     "finite_padding": ({}, {"finite_padding": True}),
+    "batch_invariant": ({}, {"batch_invariant": True}),
+    "k_scale": ({}, FP8 | {"k_scale": torch.ones(())}),
+    "v_scale": ({}, FP8 | {"v_scale": torch.ones(())}),
+    "tree_mask": ({}, {"tree_mask": torch.ones(2, 4, 4).bool()}),
     "finite_cache": ({}, {"finite_cache": True}),
     "rotary_interleaved": (NEW | ROTARY, {"rotary_interleaved": True}),
     "bias": ({}, {"bias": torch.ones(1, 1, 1, 9)}),
@@ -97,7 +102,7 @@ def test_an_argument_reaches_the_backend_after_a_call_without_it(kind, row, thro
 
 @pytest.mark.parametrize(("kind", "row"), [each for each in OPTIONAL if each.values[1].feature])
 def test_a_backend_that_does_not_declare_an_arguments_feature_is_refused(kind, row, stage):
-    features = [name for name in fallback().features if name != row.feature.name]
+    features = [name for name in ALL_FEATURES if name != row.feature.name]
     stage.add_backend("fake", features=features, dropout="seeded" if "dropout" in features else None)
     needs, use = USES[row.name]
     FUNCTIONS[kind](**plain_call(kind) | needs, backend="fake")

@@ -156,8 +156,8 @@ def test_a_mask_past_2_to_the_31_elements():
     seq = 46400
     q, k, v = qkv(1, seq, 1, 64, grad=True, **HALF)
     mask, d_out = torch.ones(seq, seq, dtype=torch.bool, device=DEVICE).tril_()[None, None], torch.randn_like(q)
-    masked, banded = train_step(q, k, v, d_out, mask=mask), train_step(q, k, v, d_out, causal=True)
-    for got, wanted in zip(masked, banded, strict=True):
+    masked, windowed = train_step(q, k, v, d_out, mask=mask), train_step(q, k, v, d_out, causal=True)
+    for got, wanted in zip(masked, windowed, strict=True):
         for rows in slice(0, 256), slice(-256, None):
             error = (got[:, rows] - wanted[:, rows]).float().norm() / wanted[:, rows].float().norm()
             assert error < GRADIENT_FACTOR * torch.finfo(torch.bfloat16).eps

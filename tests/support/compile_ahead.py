@@ -37,28 +37,31 @@ SHARED_MEMORY = {
 }  # fmt: skip
 
 _BARE = Case(queries=(1024,), heads=4, kv_heads=2, causal=True, return_lse=False)
-_BANDED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
+_WINDOWED = replace(_BARE, window=(600, 0), softcap=30.0, alibi="h", sinks=True, return_lse=True)
 _STEP = Case("cache", (1,), (1024,), heads=8, kv_heads=2, causal=True)
 _CHUNK = replace(_STEP, window=(600, 0), softcap=30.0, alibi="h", sinks=True, page_size=16, cache_starts=True)
 
 VARIANTS = {
     "bare": [_BARE, _STEP],
     "featured": [
-        replace(_BANDED, key_range=True, dropout_p=0.1, bias="hqk", bias_dtype=torch.float32, mask="qk"),
+        replace(_WINDOWED, key_range=True, dropout_p=0.1, bias="hqk", bias_dtype=torch.float32, mask="qk"),
         replace(_CHUNK, append=True, rotary="halves"),
     ],
     "prefill": [replace(_CHUNK, queries=(200,), packed_queries=True)],
+    "fp8": [replace(_STEP, page_size=16, append=True, tree=True, cache_dtype=torch.float8_e4m3fn)],
+    "invariant": [replace(case, batch_invariant=True) for case in (_BARE, replace(_STEP, page_size=16))],
+    "latent": [replace(_STEP, heads=heads, kv_heads=1, page_size=64, latent=True) for heads in (16, 128)],
     "plain": [replace(_BARE, causal=False)],
     "causal": [_BARE],
     "short": [replace(_BARE, queries=(200,))],
     "dropout": [replace(_BARE, dropout_p=0.1)],
-    "banded": [replace(_BANDED, key_range=True)],
-    "packed": [replace(_BANDED, call="packed", deterministic=True)],
+    "windowed": [replace(_WINDOWED, key_range=True)],
+    "packed": [replace(_WINDOWED, call="packed", deterministic=True)],
     "deterministic": [replace(_BARE, deterministic=True)],
     "masked": [replace(_BARE, causal=False, block_mask="documents")],
     "long_mask": [replace(_BARE, queries=(4096,), mask="qk")],
     "scored": [replace(_BARE, score_mod="table"), replace(_STEP, score_mod="table")],
-    "functions": [replace(_BANDED, key_range=True, dropout_p=0.1, bias="hqk", block_mask="holes", score_mod="gated")],
+    "functions": [replace(_WINDOWED, key_range=True, dropout_p=0.1, bias="hqk", block_mask="holes", score_mod="gated")],
 }
 
 

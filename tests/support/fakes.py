@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 import textwrap
+from typing import get_args
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from attnhub.backends.chunked.backend import Chunked
 from attnhub.plugin import Found
 from attnhub.registry import probing, targets
 from attnhub.registry.specs import fallback, registry
+from attnhub.registry.vocabulary import Feature
 from attnhub.routing import choice, history, ranking, tables
 from attnhub.runtime import dropout, plan_cache
 
@@ -30,6 +32,8 @@ _ADAPTERS = (
     "attnhub.backends.adapters.fa4",
     "attnhub.backends.adapters.xformers",
 )
+
+ALL_FEATURES = get_args(Feature)
 
 
 class Fake(Chunked):
@@ -73,7 +77,7 @@ class Stage:
         self._patch.setattr(sys.modules[__name__], factory, lambda: backend, raising=False)
         spec = fallback().model_dump() | {
             "name": name, "adapter": f"{__name__}:{factory}", "aliases": (), "fallback": False,
-            "outranks": ("sdpa-cpu",), **fields,
+            "outranks": ("sdpa-cpu",), "features": ALL_FEATURES, **fields,
         }  # fmt: skip
         self._patch.setitem(registry().specs, name, type(fallback())(**spec))
         forget_routing()

@@ -17,10 +17,12 @@ QKV = ("q", "k", "v")
 def is_declared(case, spec):
     """Read from the case itself, not through the selector. Only what no size can make void is counted."""
     is_cache, dims = case.call == "cache", (case.dim, case.dim_v or case.dim)
+    if case.latent and case.dim == 576:  # the last 64 channels do not count
+        dims = 512, dims[1]
     training = case.grad and not is_cache
     used = {
         "gqa": case.kv_heads not in (None, case.heads),
-        "value_dim": dims[0] != dims[1],
+        "value_dim": case.dim_v not in (None, case.dim),
         "window": case.window,
         "key_range": case.key_range,
         "dropout": case.dropout_p,
@@ -41,6 +43,10 @@ def is_declared(case, spec):
         "packed_queries": case.packed_queries,
         "nonfinite_cache": is_cache and not case.finite_cache,
         "unaligned_cache": is_cache and case.strides == "odd",
+        "fp8_cache": case.cache_dtype,
+        "latent_cache": case.latent,
+        "tree_mask": case.tree,
+        "batch_invariant": case.batch_invariant,
     }
     return (
         case.call in spec.calls

@@ -17,7 +17,7 @@ from attnhub.conformance.suite import CASES
 from tests.support.long_cases import LONG_CASES
 
 NAMES = (
-    "more-queries", "everything", "every-banded-feature", "value-dim", "packed-uneven-causal", "packed-deterministic",
+    "more-queries", "everything", "every-windowed-feature", "value-dim", "packed-uneven-causal", "packed-deterministic",
     "images-80", "pages-of-24", "pages-alone", "decode-long-sinks", "cache-everything", "few-queries", "few-keys",
 )  # fmt: skip
 
