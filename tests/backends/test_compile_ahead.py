@@ -59,6 +59,22 @@ def test_the_other_targets_build_a_forward_pass(compiler, architecture):
     assert kernel["matrix"]
 
 
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90", "gfx942"])
+def test_a_latent_fp8_cache_compiles_with_and_without_fp8_arithmetic(compiler, architecture):
+    case = replace(CASES["latent"], cache_dtype=torch.float8_e4m3fn, tree=True)
+    kernels = compiler(compile_ahead.build, portable_backend(architecture), architecture, case)
+    assert [k["kernel"] for k in kernels] == ["append_kernel", "decode_kernel"]
+    assert_fit(kernels, architecture)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
+@pytest.mark.parametrize("architecture", [exhaustive_unless(name == "sm_86", name) for name in SHARED_MEMORY])
+def test_batch_invariant_tiles_fit(compiler, architecture, dim):
+    for case in VARIANTS["invariant"]:
+        [(_, shared)] = compiler(compile_ahead.allocate, architecture, replace(case, dim=dim, grad=False))
+        assert shared <= SHARED_MEMORY[architecture] * 1024
+
+
 @pytest.mark.parametrize("architecture", ["sm_75", "gfx942"])
 def test_the_guards_compile(compiler, architecture):
     built = [compiler(compile_ahead.build_guards, architecture, CASES[name]) for name in ("packed", "cache-everything")]
