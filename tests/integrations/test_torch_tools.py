@@ -113,6 +113,22 @@ def test_a_transform_compiles(tool, door):
     assert_like_torch(door, partial(COMPILED[tool], wrap=compiled), partial(COMPILED[tool], wrap=lambda f: f))
 
 
+@pytest.mark.parametrize(
+    "tool", ["vmap then backward", "batched gradients", "gradient penalty", "gradient of a tangent"]
+)
+def test_a_tool_works_on_the_fused_kernels(tool, device):
+    def run(sdpa, x):
+        return TOOLS[tool](lambda x: sdpa(x, x.flip(2), x.flip(3), is_causal=True).square().sum(), x.clone())[0]
+
+    x = torch.randn(2, 2, 96, 64, device=device).bfloat16()
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = run(torch_sdpa, x.double())
+    with attnhub.record() as decisions:
+        found = run(attnhub.scaled_dot_product_attention, x)
+    assert [decision.forward == "sdpa-chunked" for decision in decisions] == [False]
+    assert (found - expected).norm() < 4 * torch.finfo(x.dtype).eps * expected.norm()
+
+
 def test_dropout_keeps_the_derivatives_that_torchs_math_kernel_would_give(stage, device):
     stage.add_backend("other", dropout="exact")
     x = torch.randn(2, 5, 8, device=device)  # no fused kernel takes three axes
