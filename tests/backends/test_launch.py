@@ -29,8 +29,9 @@ def test_the_driver_gets_the_same_launches(compiler, backend, case):
 
 @pytest.mark.parametrize(
     ("backend", "kernels"),
-    [("triton-hopper", "backward forward postprocess preprocess"), ("triton-cuda", "dkv dq forward")],
-)
+    [("triton-hopper", "backward forward postprocess preprocess sum_splits"),
+     ("triton-cuda", "dkv dq forward sum_splits")],
+)  # fmt: skip
 def test_what_is_built_side_by_side_is_what_the_passes_launch(compiler, backend, kernels):
     expected = [f"{name}_kernel" for name in kernels.split()]
     assert compiler(stub_launches.builds_of_a_first_call, backend) == (expected, [])
