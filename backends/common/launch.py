@@ -69,7 +69,10 @@ _listed: ContextVar[list[Launch] | None] = ContextVar("listed", default=None)
 
 @contextlib.contextmanager
 def listing() -> Iterator[list[Launch]]:
-    """Yields a list that receives the launches of whatever is prepared in the block. None is built or run."""
+    """Yields a list that receives the block's launches, of which none is built or run.
+
+    A launcher from before the block may be used only with meta tensors, for whose device it has no binary.
+    """
     launches: list[Launch] = []
     token = _listed.set(launches)
     try:
@@ -93,19 +96,10 @@ class Launcher:
         key = kernel.fn, device, tile, variant
         if binary := self._binaries.get(key):
             binary(grid, arguments, device)
+        elif (listed := _listed.get()) is not None:
+            listed.append(Launch(kernel, arguments, tile, warps))
         elif compiled := _launch_through_triton(kernel, grid, arguments, tile, warps):
             self._binaries[key] = direct_launch.binary_of(compiled) if _IS_DIRECT else _indirect(kernel, tile, warps)
-
-
-class _Lister(Launcher):
-    def __init__(self, launches: list[Launch]) -> None:
-        self._launches = launches
-
-    def launch(
-        self, kernel: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...], device: int, variant: Hashable,
-        tile: Tile | None = None, warps: int = 4,
-    ) -> None:  # fmt: skip
-        self._launches.append(Launch(kernel, arguments, tile, warps))
 
 
 def launcher_for(problem: Problem, fixed: Hashable = None) -> Launcher:
@@ -113,8 +107,8 @@ def launcher_for(problem: Problem, fixed: Hashable = None) -> Launcher:
 
     `fixed` is whatever else the caller's variants leave out.
     """
-    if (listed := _listed.get()) is not None:
-        return _Lister(listed)
+    if _listed.get() is not None:
+        return Launcher()  # a shared one would run the binaries that it has
     kind = problem._replace(
         batch=0, seq_q=0, seq_k=0, tokens_q=0, tokens_k=0, scale=0.0, equal_lengths=False,
         bias_shape=problem.bias_shape and (), mask_shape=problem.mask_shape and (),

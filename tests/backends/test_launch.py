@@ -37,6 +37,10 @@ def test_what_is_built_side_by_side_is_what_the_passes_launch(compiler, backend,
     assert compiler(stub_launches.builds_of_a_first_call, backend) == (expected, [])
 
 
+def test_listing_runs_nothing_though_the_call_has_run_before(compiler):
+    assert compiler(stub_launches.listed_and_launched) == (2, 0)
+
+
 def test_a_profilers_hook_sees_every_launch(compiler):
     assert compiler(stub_launches.hooks_seen_by_c) == [False, True]
 

@@ -13,7 +13,7 @@ from triton.backends.nvidia import driver as nvidia
 from attnhub.api.explain import checked_call
 from attnhub.backends.common import direct_launch, launch
 from attnhub.runtime.first_call import run_side_by_side
-from tests.support.compile_ahead import StubDriver, launch_case, make_backend
+from tests.support.compile_ahead import VARIANTS, StubDriver, launch_case, make_backend, problem_of
 
 STREAM = 77
 
@@ -98,6 +98,19 @@ def builds_of_a_first_call(name):
 @triton.jit
 def idle_kernel(x, CONSTANT: tl.constexpr):
     pass
+
+
+def listed_and_launched():
+    """Of two launches in a listing: by the launcher of a problem that has run, and by one that all calls share."""
+    problem, kept = problem_of(VARIANTS["causal"][0]), launch.Launcher()
+    with launching() as in_c:
+        for launcher in launch.launcher_for(problem), kept:
+            launcher.launch(idle_kernel, (1, 1, 1), (5, 0), 0, None)
+        in_c.reset_mock()
+        with launch.listing() as listed:
+            launch.launcher_for(problem).launch(idle_kernel, (1, 1, 1), (5, 0), 0, None)
+            kept.launch(idle_kernel, (1, 1, 1), (5, 0), torch.empty(0, device="meta").get_device(), None)
+        return len(listed), in_c.call_count
 
 
 def hooks_seen_by_c():
