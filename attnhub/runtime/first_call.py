@@ -1,5 +1,6 @@
 """Building the kernels of both passes side by side, before the first training call of its kind."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Sequence
@@ -48,9 +49,10 @@ def run_side_by_side(builds: list[Callable[[], object]], device: torch.device) -
     """No thread outlives this, so none can meet a fork, a graph capture or the end of the process."""
     if len(builds) < 2:
         return
-    use_device = torch.cuda.set_device if device.type == "cuda" else None  # a new thread starts on GPU 0
+    # A new thread starts on GPU 0.
+    use_device = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
     # Triton 3.6 saves and restores the process's warning filters as it compiles, which threads do out of order.
-    with warnings.catch_warnings(), ThreadPoolExecutor(len(builds), "attnhub-build", use_device, (device,)) as threads:
+    with warnings.catch_warnings(), ThreadPoolExecutor(len(builds), "attnhub-build", use_device) as threads:
         running = [threads.submit(build) for build in builds]
     for each in running:
         each.result()

@@ -1,5 +1,6 @@
 """Tuning the tiles of every kind of call in a list, and keeping each result as it comes."""
 
+import copy
 import shutil
 import threading
 from collections import defaultdict
@@ -24,7 +25,7 @@ from attnhub.routing import destination, stored
 from attnhub.routing.choice import exactly
 from attnhub.routing.router import Router
 from attnhub.tuning.candidates import kernels_of
-from attnhub.tuning.jobs import problem_of
+from attnhub.tuning.jobs import Job, launches_of, problem_of
 from attnhub.tuning.search import Rig, Search
 from attnhub.tuning.trials import cases_of
 from attnhub.tuning.workers import Failure
@@ -55,7 +56,7 @@ class TileTuner:
         """Finds what is left to search. The kinds with the most calls come first."""
         by_kind: dict[Kind, list[tuple[Workload, Problem]]] = defaultdict(list)
         for workload in workloads:
-            if (problem := self._served(workload, grad=False)) and self._takes_tuned_tiles(problem):
+            if (problem := self._served(workload, grad=False)) and self._takes_tuned_tiles(workload, problem):
                 by_kind[tuned.kind_of(problem)].append((workload, problem))
         earlier, backend = {entry.kind: entry for entry in self._table.entries}, self._backend
         for kind, calls in sorted(by_kind.items(), key=lambda pair: -len(pair[1])):
@@ -157,8 +158,8 @@ class TileTuner:
             return None
         return problem
 
-    def _takes_tuned_tiles(self, problem: Problem) -> bool:
+    def _takes_tuned_tiles(self, workload: Workload, problem: Problem) -> bool:
         """Very short sequences, prefill and some batch sizes of decoding take tiles that derive from the family's."""
-        marked: dict[Kind, tuned.TileSet] = {tuned.kind_of(problem): {"forward": _MARKER, "decode": _MARKER}}
-        configs = Configs(problem, self._backend.family, self._backend.num_sms, marked)
-        return (configs.decode if problem.call == "cache" else configs.forward)(problem)[0].tile == _MARKER
+        marked = copy.copy(self._backend)
+        marked.tuned = {tuned.kind_of(problem): {"forward": _MARKER, "decode": _MARKER}}
+        return any(launch.tile == _MARKER for launch in launches_of(Job(marked, workload, grad=False))[0])
