@@ -4,7 +4,7 @@ import importlib
 
 from packaging.version import Version
 
-OLDEST = {"transformers": "5.17", "diffusers": "0.43"}
+OLDEST = {"transformers": "5.16", "diffusers": "0.43"}
 
 
 def require(library: str) -> None:

@@ -65,7 +65,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _has_only_paged_layers(config: Any) -> bool:
     allocators = getattr(initialization, "ATTN_TYPE_TO_ALLOCATOR", None)
-    if allocators is None:  # in 5.17 the cache sees to this
+    if allocators is None:  # up to 5.17 the cache sees to this
         return True
     return all(allocators[kind].supports_block_table for kind in initialization.group_layers_by_attn_type(config))
 
