@@ -30,11 +30,16 @@ def test_the_driver_gets_the_same_launches(compiler, backend, case):
 
 @pytest.mark.parametrize(
     ("backend", "kernels"),
-    [("triton-hopper", "backward forward postprocess preprocess"), ("triton-cuda", "dkv dq forward")],
-)
+    [("triton-hopper", "backward forward postprocess preprocess sum_splits"),
+     ("triton-cuda", "dkv dq forward sum_splits")],
+)  # fmt: skip
 def test_what_is_built_side_by_side_is_what_the_passes_launch(compiler, backend, kernels):
     expected = [f"{name}_kernel" for name in kernels.split()]
     assert compiler(stub_launches.builds_of_a_first_call, backend) == (expected, [])
+
+
+def test_listing_runs_nothing_though_the_call_has_run_before(compiler):
+    assert compiler(stub_launches.listed_and_launched) == (2, 0)
 
 
 def test_a_profilers_hook_sees_every_launch(compiler):
