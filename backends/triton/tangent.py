@@ -100,7 +100,7 @@ def fits(problem: Problem) -> bool:
 def tile_for(problem: Problem, family: Family) -> Tile:
     """That of the dQ kernel, which walks the keys in the same way. A step loads twice as much, so it takes half the
     keys, except of narrow heads: there it has room, and with half ptxas would serialise the products."""
-    queries, keys, warps, stages, _ = family.tiles_for(problem).dq
+    queries, keys, warps, stages = family.tiles_for(problem).dq[:4]
     is_narrow = problem.dtype != torch.float32 and max(problem.dim, problem.dim_v) <= 64
     return Tile(queries, keys if is_narrow else max(keys // 2, 16), warps, stages)
 
