@@ -35,7 +35,7 @@ def attend(
     _check(kind, named, bounds)
     q: Any = named.q
     mesh, axes = q.device_mesh, _axes_of(q, named.k.shape[-2])
-    is_copied = any(axis is None and size > 1 for axis, size in zip(axes, mesh.shape, strict=True))
+    is_copied = any(axis is None and size > 1 for axis, size in zip(axes, _shape_of(mesh), strict=True))
     if is_copied and check_scalars.dropout_rate("dropout_p", scalars[_DROPOUT]) > 0:
         raise UnsupportedError(
             "dropout needs DTensors that are sharded over the batch or the heads along every axis of their mesh: "
@@ -86,13 +86,17 @@ def _check(kind: CallKind, tensors: Any, bounds: Bounds) -> None:
     SIZES_OF[kind](tensors, bounds, True)
 
 
+def _shape_of(mesh: Any) -> list[int]:
+    return [mesh.size(at) for at in range(mesh.ndim)]  # torch.compile cannot read `mesh.shape` in torch 2.11
+
+
 def _axes_of(q: Any, kv_heads: int) -> list[Axis | None]:
     """For each axis of the mesh, what it divides. None where each of its ranks computes the whole."""
     from torch.distributed.tensor import Shard
 
     axes: list[Axis | None] = []
     head_shards = 1
-    for placement, ranks in zip(q.placements, q.device_mesh.shape, strict=True):
+    for placement, ranks in zip(q.placements, _shape_of(q.device_mesh), strict=True):
         at = placement.dim if type(placement) is Shard else -1
         # A query head must land on the rank that has its keys.
         keeps_groups = kv_heads == q.shape[-2] or kv_heads == 1 or kv_heads % (head_shards * ranks) == 0
