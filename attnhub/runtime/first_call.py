@@ -10,7 +10,7 @@ from typing import get_args
 import torch
 
 from attnhub.call.check_values import is_capturing
-from attnhub.plugin import Backend, Forward, Problem, Tensors
+from attnhub.plugin import Problem, Tensors
 from attnhub.registry.probing import installed
 from attnhub.registry.targets import Target
 from attnhub.registry.vocabulary import Pass, features_of
@@ -19,30 +19,18 @@ from attnhub.routing import history
 _logger = logging.getLogger("attnhub")
 
 
-class BuildingFirst(Backend):
-    """The forward pass of `prepared`. `names` are the backends of the two passes."""
-
-    def __init__(self, prepared: Backend, names: Sequence[str], target: Target) -> None:
-        self._prepared, self._names, self._target = prepared, names, target
-
-    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        self.forward = self._prepared.forward  # type: ignore[method-assign]  # so that later calls pay nothing
-        device = tensors.q.device
-        kind = problem.call, problem.dtype, problem.dim, problem.dim_v, problem.heads, problem.kv_heads
-        if not is_capturing(device) and history.is_news(*self._names, self._target, *kind, *features_of(problem)):
-            try:
-                run_side_by_side(self._builds(problem, tensors), device)
-            except Exception:  # each pass builds what it still lacks, and only a failure there may change a route
-                _logger.debug("building ahead failed for %s", problem, exc_info=True)
-        return self._prepared.forward(problem, tensors)
-
-    def _builds(self, problem: Problem, tensors: Tensors) -> list[Callable[[], object]]:
-        backends = [installed(name, self._target).backend for name in self._names]
-        return [
-            build
-            for backend, pass_ in zip(backends, get_args(Pass), strict=True)
-            for build in (backend.builds(problem, tensors, pass_) if backend else ())
-        ]
+def build_passes(names: Sequence[str], target: Target, problem: Problem, tensors: Tensors) -> None:
+    """`names` are the backends of the two passes."""
+    device = tensors.q.device
+    kind = problem.call, problem.dtype, problem.dim, problem.dim_v, problem.heads, problem.kv_heads
+    if is_capturing(device) or not history.is_news(*names, target, *kind, *features_of(problem)):
+        return
+    try:
+        passes = zip((installed(name, target).backend for name in names), get_args(Pass), strict=True)
+        builds = [build for backend, pass_ in passes if backend for build in backend.builds(problem, tensors, pass_)]
+        run_side_by_side(builds, device)
+    except Exception:  # each pass builds what it still lacks, and only a failure there may change a route
+        _logger.debug("building ahead failed for %s", problem, exc_info=True)
 
 
 def run_side_by_side(builds: list[Callable[[], object]], device: torch.device) -> None:

@@ -24,7 +24,7 @@ from attnhub.routing.decision import Decision
 from attnhub.routing.reasons import list_reasons
 from attnhub.routing.router import Router
 from attnhub.runtime import crosscheck, dropout
-from attnhub.runtime.first_call import BuildingFirst
+from attnhub.runtime.first_call import build_passes
 from attnhub.runtime.recording import is_watched, watching
 
 # The output, the LSE, the state of the generator, and the plan that ran, which the backward pass must use.
@@ -60,8 +60,7 @@ class Plan:
         prepared = {name: _prepared(name, target, problem) for name in set(names)}
         self._forward: Backend = prepared[names[0]]
         self._backward: Backend = prepared[names[1]]
-        if problem.grad:
-            self._forward = BuildingFirst(self._forward, names, target)
+        self._unbuilt = names if problem.grad else None
         # The faster plan that a shape moves to once it has repeated, and the calls that it takes to repay that.
         self._break_even = router.calls_to_repay_planning(route)
         self._better = Plan(problem, device, options, may_plan=True) if self._break_even else None
@@ -116,6 +115,10 @@ class Plan:
                 return self._in_graph.forward(problem, tensors, is_routed=True)
             if self._better and self._count_call(problem):
                 return self._better.forward(problem, tensors, is_routed=True)
+        if names := self._unbuilt:
+            self._unbuilt = None
+            with self._on_its_device():
+                build_passes(names, self._router.target, problem, tensors)
         run = self._forward.cache if problem.call == "cache" else self._forward.forward
         try:
             if is_watched() or (self._gpu is not None and self._gpu != current_cuda_device()):
@@ -157,11 +160,11 @@ class Plan:
 
     @contextlib.contextmanager
     def _surroundings(self, problem: Problem, pass_: str) -> Iterator[None]:
-        with (
-            contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu),
-            watching(self.decision(problem), self.device, pass_),
-        ):
+        with self._on_its_device(), watching(self.decision(problem), self.device, pass_):
             yield
+
+    def _on_its_device(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._gpu is None else torch.cuda.device(self._gpu)
 
     def _count_call(self, problem: Problem) -> bool:
         """Whether this call takes the better plan. history.py says when a backend's planning is worth its time."""

@@ -35,13 +35,18 @@ def unseen_lengths(monkeypatch):
 @pytest.fixture
 def visited(monkeypatch):
     found, scores = [], blocks.Blocks.scores
-    monkeypatch.setattr(blocks.Blocks, "scores", lambda self, block, *x: found.append(block) or scores(self, block, *x))
+
+    def noting(self, block, *operands, **keywords):
+        found.append(block)
+        return scores(self, block, *operands, **keywords)
+
+    monkeypatch.setattr(blocks.Blocks, "scores", noting)
     return found
 
 
 def check_exactly(name):
     """In float32 the tolerance is too tight to hide one key more or less."""
-    check_case(replace(CASES[name], dtype=torch.float32), "sdpa-chunked", CPU)
+    check_case(replace(CASES[name], dtype=torch.float32, batch_invariant=False), "sdpa-chunked", CPU)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -59,7 +64,7 @@ def test_with_the_smallest_budget(name, monkeypatch, visited):
     monkeypatch.setattr(blocks, "_CPU_BLOCK", 1)
     check_exactly(name)
     assert all(block.batch.stop - block.batch.start == 1 for block in visited)
-    assert all(len({getattr(block, axis).start for block in visited}) > 1 for axis in blocks.Block._fields)
+    assert all(len({getattr(block, axis).start for block in visited}) > 1 for axis in blocks.Block._fields[:3])
 
 
 def test_the_dropout_mask_does_not_depend_on_the_blocks(request):
@@ -80,7 +85,7 @@ def test_a_window_skips_the_blocks_that_it_hides(tiny_blocks, visited):
 def test_blocks_stay_within_the_budget(batch, seq, heads, dim, visited):
     attnhub.attention(*qkv(batch, seq, heads, dim), backend="chunked")
     for block in visited:
-        sequences_, queries, keys = (span.stop - span.start for span in block)
+        sequences_, queries, keys = (span.stop - span.start for span in block[:3])
         assert sequences_ * heads * max(queries * keys, queries * dim, keys * dim) <= blocks._CPU_BLOCK
     assert len(visited) > 1
 
@@ -89,7 +94,7 @@ def test_blocks_stay_within_the_budget(batch, seq, heads, dim, visited):
 def test_short_sequences_are_not_padded_to_long_neighbours(lengths, visited):
     offsets = ints(0, *lengths).cumsum(0).int()
     attnhub.varlen_attention(*(x[0] for x in qkv(1, sum(lengths))), offsets, offsets, 128, 128, backend="chunked")
-    computed = sum(math.prod(span.stop - span.start for span in block) for block in visited)
+    computed = sum(math.prod(span.stop - span.start for span in block[:3]) for block in visited)
     assert computed < 2 * sum(length**2 for length in lengths)
 
 
