@@ -58,6 +58,8 @@ def test_neither_is_one_that_is_closed():
 
 def test_a_pool_goes_on_beside_a_hung_call():
     with ThreadPoolExecutor(1) as threads, closing(Pool(2, IDLE)) as pool:
+        for worker in pool._workers:  # in turn, or one fork could inherit the pipe that tells of the other's end
+            worker.start()
         hung = threads.submit(pool.call, 600, time.sleep, 600)
         assert [pool.call(60, abs, -x) for x in range(5)] == [0, 1, 2, 3, 4]
         assert not hung.done()
