@@ -62,4 +62,29 @@ def default_grid() -> list[Workload]:
         grid.append(Workload(batch=batch, cache=3072, heads=_GROUPED, dim=dim, page=64, ragged=True))
     for dim, seq, page in itertools.product((64, 128), (8, 64, 1024), (None, 16)):
         grid.append(Workload(batch=4, seq=seq, cache=4096, heads=_GROUPED, dim=dim, page=page))
-    return grid
+    return grid + _short_and_lopsided()
+
+
+def _short_and_lopsided() -> list[Workload]:
+    """Calls with too few tiles along one axis to fill a GPU, or with tiles that are mostly empty."""
+    fields: list[dict[str, Any]] = []
+    for dim in 64, 128:
+        fields += [
+            {"dim": dim, "batch": 2048, "seq": 16},
+            {"dim": dim, "batch": 512, "seq": 56},
+            {"dim": dim, "batch": 1, "seq": 32, "seq_k": 32768},
+            {"dim": dim, "batch": 3, "seq": 100, "seq_k": 12288},
+            {"dim": dim, "batch": 2, "seq": 1, "seq_k": 4096, "heads": _GROUPED},
+            {"dim": dim, "batch": 2, "seq": 12288, "seq_k": 60},
+            {"dim": dim, "batch": 1, "seq": 24576, "seq_k": 256},
+            {"dim": dim, "batch": 1, "seq": 49152, "seq_k": 640},
+            {"dim": dim, "lengths": (6000, 90, 1800, 400, 3100, 700), "window": (96, 96)},
+            {"dim": dim, "lengths": (9000, 300, 5000, 2500, 8000, 1200), "window": (256, 256)},
+        ]
+    fields += [{"dim": 32, "batch": 2**16 // seq, "seq": seq} for seq in (25, 64)]
+    fields += [
+        {"dim": dim, "batch": 2**16 // seq, "seq": seq, "bias": True} for dim, seq in ((32, 36), (32, 144), (64, 197))
+    ]
+    fields += [{"dim": 64, "batch": 2**14 // seq, "seq": seq, "dropout": 0.1} for seq in (96, 256)]
+    fields += [{"dim": 64, "batch": 32, "seq": 160, "dropout": 0.1, "key_range": True}]
+    return [Workload.model_validate({"heads": _UNGROUPED} | each) for each in fields]

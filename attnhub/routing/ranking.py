@@ -17,6 +17,7 @@ from attnhub.routing.tables import measurements_for
 _AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
 _NEW_SHAPE_SHARE = 1 / 2  # of calls: the worst loss is then the same whether shapes always repeat or never do
+_TIE = 1.01  # estimates this close go to our own kernels, which is right more often on calls left out of the table
 _MASK_DENSITY = 1 / 2  # the share of a mask tensor's tiles that is taken to be live, since reading it would wait
 
 
@@ -101,7 +102,8 @@ def _padding_copies(spec: BackendSpec, pass_: Pass, problem: Problem) -> Estimat
 
 def _ordered(costs: dict[str, float], timed: list[str], target: Target, names: tuple[str, ...]) -> tuple[str, ...]:
     """Those that were timed, but never on such a call, follow those that have a cost."""
-    ranked = dict.fromkeys([*sorted(costs, key=costs.__getitem__), *timed, fallback().name])
+    by_cost = sorted(costs, key=lambda name: costs[name] * (1 if name.startswith("triton-") else _TIE))
+    ranked = dict.fromkeys([*by_cost, *timed, fallback().name])
     return _with_the_rest(list(ranked), names, target)
 
 
