@@ -152,6 +152,8 @@ CASES: dict[str, Case] = {
     "latent-long": replace(_LATENT, queries=(1,), keys=(560,), append=False, page_size=None),
     "latent-many-heads": replace(_LATENT, queries=(2,), keys=(70,), heads=40, cache_dtype=torch.float8_e4m3fn),
     "latent-narrow": replace(_MIXED, dim=72, dim_v=24, latent=True),
+    "drafts": replace(_APPEND, keys=(600, -1, 0, 77), dim=128, page_size=16, finite_cache=False),
+    "paged-prefill": replace(_MIXED, dim=128, finite_cache=False),
     "tree": replace(_APPEND, keys=(125, -1, 0, 77), tree=True, page_size=16),
     "tree-written": replace(_STEP, queries=(20, 20), keys=(600, 7), causal=False, tree=True, cache_starts=True),
     "invariant": replace(

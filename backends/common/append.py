@@ -11,7 +11,7 @@ from attnhub.plugin import CacheTensors, Problem
 
 from .access import Layouts, Rows, Span, head_pointer, new_like, rows_of, span_of
 from .direct_launch import traits
-from .float8 import Float8, bind_float8, load_scales, quantise
+from .float8 import BYTE, Float8, bind_float8, load_scales, quantise
 from .launch import ceil_div, launcher_for, padded
 from .paging import Cache, Pages, bind_cache, count_keys, find_slots, slot_pointers
 
@@ -88,7 +88,7 @@ def append_kernel(
         live = ((head < kv_heads) & (page >= 0) & (page < pages))[:, None]
         k = _load_rotated(NewK, Cos, Sin, position, new, index, head, columns, live, HALF, INTERLEAVED)
         v = _load_heads(NewV, new, index, head, value_columns, live)
-        if Q8 is not None:
+        if K.pointer.dtype.element_ty == BYTE:
             k_scale, v_scale = load_scales(Q8, batch, tl.minimum(head, kv_heads - 1)[:, None])
             k, v = quantise(k, k_scale, Q8), quantise(v, v_scale, Q8)
         is_key = columns < K.width

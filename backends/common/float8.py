@@ -12,6 +12,8 @@ from attnhub.plugin import CacheTensors, Problem
 from .direct_launch import traits
 from .launch import INTERPRETED
 
+# Kernels know an FP8 cache by this type. Triton 3.6 cannot compare a tuple that holds None, as Float8 may, with None.
+BYTE = tl.constexpr(tl.uint8)
 _COMPILED = tl.constexpr(not INTERPRETED)
 
 

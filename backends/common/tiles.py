@@ -25,6 +25,10 @@ class Tile(NamedTuple):
     registers: int = 0  # on NVIDIA, a cap that lets more programs share an SM
     waves: int = 0  # on AMD, `waves_per_eu`, which does the same. With 0, either is left to the compiler
 
+    def for_pages(self) -> "Tile":
+        """Looking up a page takes a stage of its own, so the same loads in flight need twice the stages."""
+        return self._replace(stages=2 * self.stages - 1)
+
     def __str__(self) -> str:
         return str(list(self[: 6 if self.waves else 5 if self.registers else 4]))
 
@@ -53,14 +57,19 @@ class Tiles(Data):
     decode: Tile
     paged: Tile | None = None  # for decoding from pages, with as many queries as `decode`
     paged_few: Tile | None = None  # the same for a few sequences, with room for only one program an SM
+    fp8: Tile | None = None  # in place of `decode` for an FP8 cache
+    drafts: Tile | None = None  # for a few queries a sequence, too many for `decode`
+    latent: tuple[Tile, ...] = ()  # for a latent cache and more heads than `decode` holds, from the fewest queries up
+    paged_prefill: Tile | None = None
     columns: int = 512  # a wider output is shared among programs, each of which computes the scores
 
     def __hash__(self) -> int:
         return id(self)  # hashing every tile would take longer than a launch
 
-    def for_pages(self) -> Tile:
-        """Looking up a page takes a stage of its own, so the same loads in flight need twice the stages."""
-        return self.paged or self.decode._replace(stages=2 * self.decode.stages - 1)
+    def for_decoding(self, is_paged: bool, is_fp8: bool) -> Tile:
+        if is_fp8 and self.fp8:
+            return self.fp8.for_pages() if is_paged else self.fp8
+        return (self.paged or self.decode.for_pages()) if is_paged else self.decode
 
     @model_validator(mode="after")
     def _dq_has_the_most_queries(self) -> Self:

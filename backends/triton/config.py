@@ -38,7 +38,9 @@ class Configs:
         self._columns = [
             latent_columns(problem) if problem.latent else min(row.columns, padded(problem.dim_v)) for row in self._rows
         ]
-        self._tiles = self._untuned = _tile_sets(long, short, problem.call == "cache", problem.page_size is not None)
+        self._tiles = self._untuned = _tile_sets(
+            long, short, problem.call == "cache", problem.page_size is not None, problem.cache_dtype is not None
+        )
         if tuned:
             self._tiles = tuple(map(tuned.get, kind_of(problem).at_every_length(), self._untuned))
 
@@ -130,13 +132,13 @@ def latent_columns(problem: Problem) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _tile_sets(long: Tiles, short: Tiles, is_cache: bool, is_paged: bool) -> tuple[TileSet, ...]:
+def _tile_sets(long: Tiles, short: Tiles, is_cache: bool, is_paged: bool, is_fp8: bool) -> tuple[TileSet, ...]:
     """A family's tiles for each `shortness`."""
     sets: list[TileSet] = []
     for at in range(4):
         by_queries, by_keys = short if at & FEW_KEYS else long, short if at & FEW_QUERIES else long
         if is_cache:
-            sets.append({"decode": by_queries.for_pages() if is_paged else by_queries.decode})
+            sets.append({"decode": by_queries.for_decoding(is_paged, is_fp8)})
         else:
             tiles: TileSet = {
                 "forward": by_queries.forward,
@@ -180,8 +182,12 @@ def _decode_config(problem: Problem, row: Tiles, streaming: Tile, num_sms: int) 
     tile, programs = row.decode, batch * problem.kv_heads
     keys = problem.seq_k if problem.left is None else min(problem.seq_k, problem.left + problem.seq_q)
     most_splits = min(keys // MIN_SPLIT_KEYS, MAX_SPLITS) or 1
-    if problem.seq_q * problem.heads > 2 * tile.queries * problem.kv_heads:  # prefill
-        tile = Tile(*row.forward[:4])  # without the forward kernel's cap on registers
+    rows = problem.seq_q * problem.heads // problem.kv_heads
+    if rows > tile.queries and (taller := _taller_tile(problem, row, rows)):
+        splits = 2 * num_sms // (programs * ceil_div(rows, taller.queries))
+        return KernelConfig(taller.for_pages() if is_paged else taller, min(splits, most_splits) or 1, batch)
+    if rows > 2 * tile.queries:  # prefill
+        tile = (is_paged and row.paged_prefill) or Tile(*row.forward[:4])  # without the forward cap on registers
         programs = max(programs, problem.tokens_q * problem.heads // tile.queries)
         return KernelConfig(tile, min(num_sms // programs, most_splits) or 1)
     if not is_paged and 3 * num_sms < programs <= 6 * num_sms and tile.stages > 1 and tile.keys >= 64:
@@ -203,3 +209,10 @@ def _decode_config(problem: Problem, row: Tiles, streaming: Tile, num_sms: int) 
         splits = (9 * num_sms // 2 if is_paged else 3 * num_sms) // programs
         return KernelConfig(streaming, min(splits, max(16, 2 * num_sms // programs), most_splits))
     return KernelConfig(streaming, min(num_sms // programs, most_splits))
+
+
+def _taller_tile(problem: Problem, row: Tiles, rows: int) -> Tile | None:
+    """One in which all the rows of a sequence and key head share each load, or for a latent cache as many as can."""
+    if problem.latent and row.latent:
+        return next((tile for tile in row.latent if rows <= tile.queries), row.latent[-1])
+    return row.drafts if row.drafts and rows <= row.drafts.queries else None

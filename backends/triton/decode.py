@@ -17,7 +17,7 @@ from attnhub.plugin import CacheTensors, Forward, Problem
 from ..common.access import NO_LSE, Rows, Span, head_pointer, lse_offset, new_lse, new_output, rows_of, span_of
 from ..common.direct_launch import traits
 from ..common.features import Features
-from ..common.float8 import Float8, bind_float8, load_scales, widen
+from ..common.float8 import BYTE, Float8, bind_float8, load_scales, widen
 from ..common.launch import ceil_div, new_tuple
 from ..common.paging import (
     OVERFLOW,
@@ -62,7 +62,7 @@ def _load_slots(
     if (C.width & (C.width - 1)) != 0 or C.width < COLUMNS:
         live &= columns < C.width
     x = tl.load(slot_pointers(C, page, slot, head, columns), mask=live, other=0)
-    return x if Q8 is None else widen(x, Q8, dtype)
+    return widen(x, Q8, dtype) if C.pointer.dtype.element_ty == BYTE else x
 
 
 @triton.jit
@@ -136,7 +136,7 @@ def decode_kernel(
     q = _load_queries(Q, own_rows, h, exists, 0, D)
     if REST:
         q_rest = _load_queries(Q, own_rows, h, exists, D, REST)
-    if Q8 is not None:
+    if K.pointer.dtype.element_ty == BYTE:
         k_scale, v_scale = load_scales(Q8, batch, kv_head)
     if P is not None:  # checked apart from the loop, which then pays nothing for it
         has_no_page = has_bad_page(P, table_stride, pages, batch, tl.maximum(start, visible.start), end, 256)
@@ -154,7 +154,7 @@ def decode_kernel(
         if REST:
             k_rest = _load_slots(K, Q8, page, slot, kv_head, live, D, REST, q.dtype)
             dots = tl.dot(q_rest, k_rest.T, dots, input_precision=F.precision)
-        if Q8 is not None:
+        if K.pointer.dtype.element_ty == BYTE:
             dots *= k_scale
         scores, _ = modify_scores(dots, F, head, 0, k0, token[:, None], tl.arange(0, BK)[None, :])
         scores = hide_keys(scores, F, visible, k0, float("-inf"))
@@ -167,7 +167,7 @@ def decode_kernel(
     if F.sinks is not None:  # it joins the first split only
         sink = tl.where(split == 0, tl.load(F.sinks + h), float("-inf"))
     factor, peak, total = softmax_totals(row_max, tl.where(is_bad, float("nan"), row_sum), F.softmax_scale, sink)
-    out *= (factor if Q8 is None else factor * v_scale)[:, None]
+    out *= (factor * v_scale if K.pointer.dtype.element_ty == BYTE else factor)[:, None]
     at = lse_offset(Offsets, queries, h, kv_heads * GROUP, lse_stride) + token
     if Parts is None:
         columns = column + tl.arange(0, DV)[None, :]

@@ -67,6 +67,26 @@ def test_a_latent_fp8_cache_compiles_with_and_without_fp8_arithmetic(compiler, a
     assert_fit(kernels, architecture)
 
 
+LATENT = replace(CASES["latent-many-heads"], cache_dtype=None)
+SERVING = {
+    "latent": replace(LATENT, tree=True, softcap=30.0, sinks=True),
+    "latent-scores": replace(LATENT, score_mod="table", alibi="h", window=(50, 0), page_size=None),
+    "drafts": replace(PAGED_STEP, queries=(9,), dim=128),
+    "fp8": replace(PAGED_STEP, dim=128, cache_dtype=torch.float8_e4m3fn),
+    "paged-prefill": replace(PAGED_STEP, queries=(200,), dim=128),
+}
+
+
+@pytest.mark.parametrize("name", SERVING)
+def test_hoppers_serving_tiles_fit(compiler, name):
+    [(_, shared)] = compiler(compile_ahead.allocate, "sm_90", SERVING[name])
+    assert shared <= SHARED_MEMORY["sm_90"] * 1024
+
+
+def test_an_fp8_cache_without_scales_compiles(compiler):
+    assert compiler(compile_ahead.build_without_scales, CASES["fp8-e5m2"]) == ["append_kernel", "decode_kernel"]
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("architecture", [exhaustive_unless(name == "sm_86", name) for name in SHARED_MEMORY])
 def test_batch_invariant_tiles_fit(compiler, architecture, dim):

@@ -183,6 +183,14 @@ def build(name, architecture, case):
     return rows
 
 
+def build_without_scales(case):
+    inputs = _inputs(case)
+    with compiling_for("sm_90") as built:
+        keywords = inputs.keywords | {"k_scale": None, "v_scale": None}
+        launch_call(make_backend("triton-cuda", "sm_90"), inputs.q, inputs.k, inputs.v, keywords)
+    return [kernel.name for kernel in built]
+
+
 def forward_flaws(case):
     """Of the portable forward kernel on Hopper: whether its products are serialised, and its reductions of a tile."""
     with compiling_for("sm_90") as built:
