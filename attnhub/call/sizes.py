@@ -242,9 +242,9 @@ def _count_sequences(name: str, offsets: Tensor) -> int:
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
     """Whether they start at the same element, and step alike. Meta and empty tensors have no address to tell by."""
-    address = a.data_ptr()
-    is_same_start = address == b.data_ptr() and (address != 0 or a.untyped_storage() is b.untyped_storage())
-    return is_same_start and a.dtype == b.dtype and a.stride() == b.stride()
+    if (address := a.data_ptr()) != b.data_ptr() or a.dtype != b.dtype or a.stride() != b.stride():
+        return False
+    return (address != 0 and not a.is_meta) or a.untyped_storage() is b.untyped_storage()
 
 
 def _check_scales(k_scale: Tensor | None, v_scale: Tensor | None, batch: int, kv_heads: int) -> None:
