@@ -58,12 +58,17 @@ def _cached_spans(problem: Problem, tensors: CacheTensors, counts: Tensor) -> It
 
 def _reader(problem: Problem, cache: Tensor, page_table: Tensor | None) -> Callable[[int, slice], Tensor]:
     """Returns a function of a sequence and its keys. Their rows are contiguous, which may take a copy of them."""
-    size = cache.shape[1]
+    (_, size, heads, dim), (row, slot, head, column), start = cache.shape, cache.stride(), cache.storage_offset()
+
+    def view(sequence: int, keys: slice) -> Tensor:
+        """One operator, where indexing would take three."""
+        shape, first = (1, heads, keys.stop - keys.start, dim), start + sequence * row + keys.start * slot
+        return cache.as_strided(shape, (row, head, slot, column), first)
+
     if page_table is None:
-        rows = cache.transpose(1, 2).split(1)
-        if problem.cache_layout != "any" and cache.stride(1) >= cache.shape[3]:
-            return lambda sequence, keys: rows[sequence][:, :, keys]
-        return lambda sequence, keys: rows[sequence][:, :, keys].clone(memory_format=torch.contiguous_format)
+        if problem.cache_layout != "any" and slot >= dim:
+            return view
+        return lambda sequence, keys: view(sequence, keys).clone(memory_format=torch.contiguous_format)
 
     def gather(sequence: int, keys: slice) -> Tensor:
         first_page, first_slot = divmod(keys.start, size)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from attnhub.call.check_tensors import statistics_dtype
 from attnhub.plugin import Backend, CacheTensors, Forward, Found, Gradients, Problem, Tensors
 
 from ..chunked.backend import Chunked
@@ -22,31 +23,29 @@ class SdpaCpu(Backend):
         return Found(torch.__version__)
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        q, k, v = map(_heads_first, tensors[:3])
+        q, k, v = tensors.q, _heads_first(tensors.k), _heads_first(tensors.v)
         if problem.call == "packed":
             blocks = packed_blocks(problem, tensors, problem.dtype)
             out, lse = _forward_by_block(problem, q, ((b, k[:, :, b.keys], v[:, :, b.keys]) for b in blocks))
-            scores = None
+            result, scores = _as_results(problem, q, out, lse), None
         else:
             scores = additive_scores(problem, tensors)
-            out, lse = _FORWARD(q, k, v, 0.0, problem.right == 0, attn_mask=scores, scale=problem.scale)
-            out = out.transpose(1, 2)
+            out, lse = _FORWARD(_heads_first(q), k, v, 0.0, problem.right == 0, attn_mask=scores, scale=problem.scale)
+            result = Forward(out.transpose(1, 2), lse)
         # The kernel can take a row of NaN scores for an empty one, to which it gives an output and an LSE of 0.
         if not lse.all() and not (q.isfinite().all() and k.isfinite().all()):
             return Chunked().forward(problem, tensors)
         if scores is not None and problem.needs_lse:
-            lse = lse.masked_fill(empty_rows(problem, scores), -torch.inf)
-        return Forward(out, lse)
+            return Forward(result.out, lse.masked_fill(empty_rows(problem, scores), -torch.inf))
+        return result
 
     def cache(self, problem: Problem, tensors: CacheTensors) -> Forward:
-        q, counts = cache.append(problem, tensors), cache.key_counts(tensors)
-        blocks = cached_blocks(problem, tensors, counts)
-        out, lse = _forward_by_block(problem, _heads_first(q.flatten(0, -3)), blocks)
+        q = cache.append(problem, tensors)
+        counts = cache.key_counts(tensors) if problem.appends else tensors.cache_lengths
+        out, lse = _forward_by_block(problem, q, cached_blocks(problem, tensors, counts))
         if not lse.all():  # as in `forward`
             return Chunked().cache(problem, tensors._replace(q=q, cache_lengths=counts, k_new=None, v_new=None))
-        if problem.packed_queries:
-            return Forward(out, lse)
-        return Forward(out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1))
+        return _as_results(problem, q, out, lse)
 
     def backward(
         self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
@@ -69,21 +68,34 @@ class SdpaCpu(Backend):
 def _forward_by_block(
     problem: Problem, q: Tensor, blocks: Iterable[tuple[Block, Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """The output (tokens, H, Dv) and the LSE (H, tokens)."""
-    out = q.new_zeros((problem.tokens_q, problem.heads, problem.dim_v))
-    lse = q.new_full((problem.heads, problem.tokens_q), -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
-    # For a single query, the heads of a group stand in for rows, so that the kernel reads their keys once.
-    q_groups, out_groups, lse_groups = (
-        x.unflatten(1, (problem.kv_heads, -1)) for x in (q[0].transpose(0, 1), out, lse.T)
-    )
-    heads_first = out.transpose(0, 1)
+    """The output (tokens, Hk, group, Dv) and the LSE (tokens, Hk, group). Blocks come in the order of their rows."""
+    heads = problem.kv_heads, problem.heads // problem.kv_heads
+    q = q.contiguous().view(problem.tokens_q, *heads, problem.dim)
+    parts, end = [], 0
     for (rows, _, is_causal, mask), k, v in blocks:
-        if rows.stop - rows.start == 1:
-            out_groups[rows], lse_groups[rows] = _FORWARD(q_groups[rows], k, v, scale=problem.scale)
+        if rows.start > end:
+            parts.append(_without_keys(problem, q[end : rows.start]))
+        end = rows.stop
+        if end - rows.start == 1:  # the heads of a group stand in for rows, so that the kernel reads their keys once
+            parts.append(_FORWARD(q[rows], k, v, scale=problem.scale))
         else:
-            results = _FORWARD(q[:, :, rows], k, v, 0.0, is_causal, attn_mask=mask, scale=problem.scale)
-            heads_first[:, rows], lse[:, rows] = results
-    return out, lse
+            own = q[None, rows].flatten(2, 3).transpose(1, 2)
+            out, lse = _FORWARD(own, k, v, 0.0, is_causal, attn_mask=mask, scale=problem.scale)
+            parts.append((out.transpose(1, 2).view(-1, *heads, problem.dim_v), lse.mT.view(-1, *heads)))
+    if end < problem.tokens_q:
+        parts.append(_without_keys(problem, q[end:]))
+    outs, lses = zip(*parts, strict=True)
+    return torch.cat(outs), torch.cat(lses)
+
+
+def _without_keys(problem: Problem, q: Tensor) -> tuple[Tensor, Tensor]:
+    rows = q.shape[:-1]
+    return q.new_zeros((*rows, problem.dim_v)), q.new_full(rows, -torch.inf, dtype=statistics_dtype(q.dtype))
+
+
+def _as_results(problem: Problem, q: Tensor, out: Tensor, lse: Tensor) -> Forward:
+    rows = q.shape[:-1]
+    return Forward(out.reshape(*rows, problem.dim_v), lse.reshape(rows).mT if problem.needs_lse else None)
 
 
 def _backward_by_block(problem: Problem, wide: list[Tensor], lse: Tensor, blocks: Iterable[Block]) -> list[Tensor]:

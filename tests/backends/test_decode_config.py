@@ -46,3 +46,17 @@ def test_one_long_sequence_fills_the_gpu_in_one_round():
 def test_only_a_few_paged_sequences_take_an_sm_each(batch, cache, tile):
     call, hopper = problem(batch=batch, cache=cache, page=16), families()["hopper"]
     assert config_of(call, "hopper").tile == getattr(hopper.tiles_for(call), tile)
+
+
+MLA = {"dim": 576, "dim_v": 512, "latent": True}
+
+
+@pytest.mark.parametrize(
+    ("fields", "queries"),
+    [
+        ({"seq": 4}, 16), ({"seq": 5}, 64), ({"seq": 16}, 64), ({"seq": 17}, 128),
+        (MLA | {"heads": (16, 1)}, 16), (MLA | {"heads": (16, 1), "seq": 2}, 32), (MLA | {"heads": (128, 1)}, 64),
+    ],
+)  # fmt: skip
+def test_the_rows_of_a_key_head_share_a_tile_while_one_holds_them(fields, queries):
+    assert config_of(problem(batch=32, cache=4096, page=16, **fields), "hopper").tile.queries == queries
