@@ -242,9 +242,16 @@ def _count_sequences(name: str, offsets: Tensor) -> int:
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
     """Whether they start at the same element, and step alike. Meta and empty tensors have no address to tell by."""
-    if (address := a.data_ptr()) != b.data_ptr() or a.dtype != b.dtype or a.stride() != b.stride():
+    if (address := a.data_ptr()) != b.data_ptr() or a.dtype != b.dtype:
+        return False
+    if a.stride() != b.stride() and _steps(a) != _steps(b):
         return False
     return (address != 0 and not a.is_meta) or a.untyped_storage() is b.untyped_storage()
+
+
+def _steps(x: Tensor) -> list[int]:
+    """The strides that count. That of an axis of size 1 is arbitrary: `unsqueeze` takes it from the next axis."""
+    return [stride if size > 1 else 0 for stride, size in zip(x.stride(), x.shape, strict=True)]
 
 
 def _check_scales(k_scale: Tensor | None, v_scale: Tensor | None, batch: int, kv_heads: int) -> None:

@@ -78,6 +78,16 @@ def test_a_latent_cache_needs_only_its_keys_and_one_scale(stored, backend):
     assert torch.equal(short, full) and torch.equal(first.float(), second.float())
 
 
+@on("latent_cache", "fp8_cache", call="cache")
+def test_a_latent_cache_may_get_its_head_axis_after_it_is_sliced(backend):
+    q, new, stored = torch.randn(2, 1, 4, 48, **HALF), torch.randn(2, 1, 1, 48, **HALF), random_cache(2, 20, 48)
+    keywords = {"cache_lengths": 9, "k_new": new, "k_scale": torch.tensor(0.3, device=DEVICE), "backend": backend}
+    usual = stored.clone().unsqueeze(2)
+    out = attnhub.kvcache_attention(q, stored.unsqueeze(2), stored[..., :32].unsqueeze(2), **keywords)
+    assert torch.equal(out, attnhub.kvcache_attention(q, usual, usual[..., :32], **keywords))
+    assert torch.equal(codes(stored), codes(usual[:, :, 0]))
+
+
 def test_only_a_view_is_a_latent_cache():
     q, k, other = torch.empty(2, 1, 16, 576, device="meta").bfloat16(), *(
         torch.empty(2, 64, 1, 576, dtype=torch.bfloat16, device="meta") for _ in range(2)
