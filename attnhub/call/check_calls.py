@@ -29,8 +29,8 @@ class Conversions(NamedTuple):
     def apply(self, tensors: Sequence[Any]) -> list[Any]:
         converted = list(tensors)
         for at, convert in self.steps:
-            # Offsets that are passed twice must stay one tensor, which is how equal lengths are known.
-            is_repeat = convert is check.as_indices and tensors[at] is tensors[at - 1]
+            # Offsets or scales that are passed twice must stay one tensor, which is how they are known to be equal.
+            is_repeat = tensors[at] is tensors[at - 1] and (convert is check.as_indices or convert is check.as_float32)
             converted[at] = converted[at - 1] if is_repeat else convert(tensors[at], self.context)
         return converted
 

@@ -142,6 +142,8 @@ def cache_sizes(tensors: tuple[Any, ...], bounds: Bounds, check_only: bool = Fal
     latent = dim_v < dim and _is_same_view(k_cache, v_cache)
     if k_new is not None and (cos is not None if latent else v_new is None):
         _refuse_append(latent)
+    if dim_v < dim and (k_scale is not None or v_scale is not None):
+        _check_shared_scale(k_scale, v_scale, latent, k_new is not None and v_new is None)
     capacity = capacity if pages else 0
     seq_q = seq_q if most_q is None or most_q > seq_q else most_q
     seq_k = capacity if most_k is None or most_k > capacity else most_k
@@ -261,6 +263,21 @@ def _check_scales(k_scale: Tensor | None, v_scale: Tensor | None, batch: int, kv
         rows, columns = (1, 1, *x.shape)[-2:]
         if x.ndim > 2 or (rows != 1 and rows != batch) or (columns != 1 and columns != kv_heads):
             raise ValueError(f"{name} must broadcast to (B, Hk) = ({batch}, {kv_heads}), but is {tuple(x.shape)}")
+
+
+def _check_shared_scale(k_scale: Tensor | None, v_scale: Tensor | None, is_latent: bool, appends_once: bool) -> None:
+    if k_scale is None or v_scale is None:
+        # A copy or a compiler can turn a view into a tensor of its own, which must not change what a scale means.
+        if not is_latent:
+            raise ValueError(
+                "with values narrower than the keys, k_scale and v_scale go together unless v_cache is a view of "
+                f"k_cache, but {'k_scale' if k_scale is None else 'v_scale'} is None"
+            )
+    elif appends_once and not (k_scale.shape == v_scale.shape and _is_same_view(k_scale, v_scale)):
+        raise ValueError(
+            "k_new is stored once as both key and value, so it takes one scale, but k_scale and v_scale are different "
+            "tensors: leave v_scale out"
+        )
 
 
 def _check_tree_mask(mask: Tensor, batch: int, seq_q: int, is_packed: bool) -> None:

@@ -157,6 +157,17 @@ def test_a_step_with_all_three_can_be_traced(make):
     assert torch.equal(traced[1].float(), eager[1].float())
 
 
+def test_a_scale_that_is_given_twice_stays_one_through_its_conversion():
+    def step(q, cache, new, lengths, scale, tree):
+        scale = scale.double()
+        return attnhub.kvcache_attention(
+            q, cache, cache[..., :32], cache_lengths=lengths, k_new=new, k_scale=scale, v_scale=scale, tree_mask=tree
+        )
+
+    for run in step, torch.compile(step, fullgraph=True, backend="eager"):
+        assert torch.equal(run(*step_inputs()), Step()(*step_inputs()))
+
+
 def test_under_autocast_q_and_the_new_tokens_take_its_dtype():
     q, cache, new, *rest = step_inputs()
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -187,13 +198,17 @@ MALFORMED = {
     "k_new must have q's dtype": FP8 | NEW | {"k_new": ones(2, 3, 2, 16).half()},
     "unless v_cache is a view": {"v_cache": ones(2, 9, 2, 8), "k_new": NEW["k_new"]},
     "which are its values": {"k_cache": LATENT, "v_cache": LATENT[..., :8], "k_new": NEW["k_new"]} | ROTARY,
+    "narrower than the keys.*v_scale is None": FP8 | {"v_cache": ones(2, 9, 2, 8, dtype=E4M3), "k_scale": ones()},
+    "takes one scale": FP8 | {
+        "v_cache": FP8["k_cache"][..., :8], "k_new": NEW["k_new"], "k_scale": ones(), "v_scale": 2 * ones()
+    },
     "tree_mask must be boolean": {"tree_mask": ones(2, 3, 3)},
     "tree_mask must have shape": {"tree_mask": ones(3, 3).bool()},
     "with rotary_cos.*depth yourself": TREE | NEW | ROTARY,
     "with alibi_slopes": TREE | {"alibi_slopes": ones(4)},
     "with window": TREE | {"window": (4, 0)},
     "with cu_seqlens_q": TREE | {"q": ones(6, 4, 16), "cu_seqlens_q": torch.tensor([0, 3, 6])},
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("words", MALFORMED)
