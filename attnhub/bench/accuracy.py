@@ -91,6 +91,8 @@ def _keywords_of_sequence(problem: Problem, given: dict[str, Any], sequence: int
         keywords[name] = x[(None,) * (4 - x.ndim)].expand(-1, problem.heads, problem.seq_q, -1)[-1:, heads]
     for name in {"alibi_slopes", "sinks"} & keywords.keys():
         keywords[name] = keywords[name].expand(problem.batch, -1)[sequence, heads].detach()
+    if problem.latent and len(scales := {"k_scale", "v_scale"} & keywords.keys()) == 1:  # it serves for both
+        keywords["k_scale"] = keywords["v_scale"] = keywords[scales.pop()]
     for name in {"k_scale", "v_scale"} & keywords.keys():
         keywords[name] = keywords[name].expand(problem.batch, problem.kv_heads)[-1:, -1:]
     for name in {"cache_lengths", "cache_starts", "page_table"} & keywords.keys():

@@ -24,9 +24,11 @@ class Benchmark(Data):
     def __str__(self) -> str:
         rows = [HEADINGS, *table_rows(self.measurements)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            [f"{self.call} on {self.gpu}", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-        )
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if len(rows) == 1:  # an empty table would not say why. `auto` only repeats one of these reasons
+            skipped = [m for m in self.measurements if m.backend != "auto"]
+            lines = ["Nothing was timed:", *dict.fromkeys(f"  {m.skipped}" for m in skipped)]
+        return "\n".join([f"{self.call} on {self.gpu}", *lines])
 
     __repr__ = __str__
 

@@ -181,6 +181,17 @@ def test_the_check_mode_accepts_a_right_step(monkeypatch):
         assert Step()(*step_inputs()).isfinite().all()
 
 
+def test_benchmark_applies_a_latent_caches_one_scale_to_its_values_too():
+    q, cache, _, lengths, scale, _ = step_inputs()
+    result = attnhub.benchmark(q, cache, cache[..., :32], cache_lengths=lengths, k_scale=scale, backend="sdpa-chunked")
+    assert result.measurements[0].error < 2**-7
+
+
+def test_benchmark_says_why_it_timed_nothing():
+    q = torch.ones(1, 2, 1, 16, dtype=torch.float64)
+    assert "does not support batch_invariant=True" in str(attnhub.benchmark(q, q, q, batch_invariant=True))
+
+
 def ones(*shape, dtype=torch.float32):
     return torch.ones(shape).to(dtype)
 
