@@ -91,8 +91,9 @@ def _run(workload: Workload, grad: bool, device: torch.device, choice: str) -> N
     if leaves:
         torch.autograd.grad(out, leaves, torch.ones_like(out))
     if workload.cache:  # saved calls do not say whether they append, or run in a graph
-        new = q.new_zeros(*q.shape[:2], *k.shape[2:]), q.new_zeros(*q.shape[:2], *v.shape[2:])
-        lengths = (keywords["cache_lengths"] - q.shape[1]).clamp(min=0)
+        tokens = min(q.shape[1], workload.cache)
+        new = q.new_zeros(len(q), tokens, *k.shape[2:]), q.new_zeros(len(q), tokens, *v.shape[2:])
+        lengths = (keywords["cache_lengths"] - tokens).clamp(min=0)
         with contextlib.suppress(UnsupportedError):
             function(q, k, v, **keywords | {"cache_lengths": lengths, "k_new": new[0], "v_new": new[1]})
         if q.is_cuda:

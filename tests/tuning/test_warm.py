@@ -17,6 +17,7 @@ import triton
 from attnhub.backends.common import building
 from attnhub.backends.triton.forward import forward_kernel
 from attnhub.cli import main
+from attnhub.cli.warm import warm
 from attnhub.registry.targets import resolve
 from attnhub.registry.workloads import Workload
 from attnhub.routing import stored
@@ -95,6 +96,14 @@ def test_a_call_that_fails_costs_only_itself(tmp_path, monkeypatch, capsys):
         main()
     out, err = capsys.readouterr()
     assert grad.call_count == 1 and "softcap" in err and "Warmed 1 of 2 calls" in out
+
+
+@on_a_cpu
+def test_a_cache_call_may_have_more_queries_than_slots(tmp_path, capsys):
+    call = Workload(seq=20, cache=16, heads=(1, 1), dim=16)
+    stored.save(stored.SavedCalls(calls=[call]), path := tmp_path / "calls.json")
+    warm(path, backend="sdpa-cpu", jobs=1)
+    assert "Warmed 1 of 1 calls" in capsys.readouterr().out
 
 
 def test_only_a_long_build_says_what_it_is_doing(monkeypatch):
