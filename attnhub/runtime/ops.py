@@ -180,10 +180,18 @@ def _define_forward(name: str, tuple_type: type, **types: str) -> None:
     )  # fmt: skip
 
 
+def _refuse_mapped_append(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "kvcache_attention cannot append k_new under vmap: fold the mapped axis into the batch, or write the new "
+        "tokens into the cache first and count them in cache_lengths"
+    )
+
+
 WRITTEN_CACHES = {"k_cache": "Tensor(a!)", "v_cache": "Tensor(b!)"}
 _define_forward("forward", Tensors)
 _define_forward("read_cache", CacheTensors)
 _define_forward("update_cache", CacheTensors, **WRITTEN_CACHES)
+torch.library.register_vmap("attnhub::update_cache", _refuse_mapped_append, lib=library)
 define(
     "backward", schema_of(Tensors, RESULTS), f"({', '.join(['Tensor'] * DIFFERENTIABLE)})", _backward, backward_shapes
 )

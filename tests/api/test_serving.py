@@ -168,6 +168,13 @@ def test_a_scale_that_is_given_twice_stays_one_through_its_conversion():
         assert torch.equal(run(*step_inputs()), Step()(*step_inputs()))
 
 
+def test_an_append_under_vmap_is_refused_and_writes_nothing():
+    q, *rest = step_inputs()
+    with pytest.raises(NotImplementedError, match="cannot append k_new under vmap"):
+        torch.vmap(lambda q: Step()(q, *rest))(q[None])
+    assert torch.equal(codes(rest[0]), codes(step_inputs()[1]))
+
+
 def test_under_autocast_q_and_the_new_tokens_take_its_dtype():
     q, cache, new, *rest = step_inputs()
     with torch.autocast(DEVICE.type, torch.bfloat16):
