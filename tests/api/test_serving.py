@@ -78,6 +78,16 @@ def test_a_latent_cache_needs_only_its_keys_and_one_scale(stored, backend):
     assert torch.equal(short, full) and torch.equal(first.float(), second.float())
 
 
+@on("latent_cache", "fp8_cache", call="cache")
+def test_a_latent_cache_may_get_its_head_axis_after_it_is_sliced(backend):
+    q, new, stored = torch.randn(2, 1, 4, 48, **HALF), torch.randn(2, 1, 1, 48, **HALF), random_cache(2, 20, 48)
+    keywords = {"cache_lengths": 9, "k_new": new, "k_scale": torch.tensor(0.3, device=DEVICE), "backend": backend}
+    usual = stored.clone().unsqueeze(2)
+    out = attnhub.kvcache_attention(q, stored.unsqueeze(2), stored[..., :32].unsqueeze(2), **keywords)
+    assert torch.equal(out, attnhub.kvcache_attention(q, usual, usual[..., :32], **keywords))
+    assert torch.equal(codes(stored), codes(usual[:, :, 0]))
+
+
 def test_only_a_view_is_a_latent_cache():
     q, k, other = torch.empty(2, 1, 16, 576, device="meta").bfloat16(), *(
         torch.empty(2, 64, 1, 576, dtype=torch.bfloat16, device="meta") for _ in range(2)
@@ -147,6 +157,24 @@ def test_a_step_with_all_three_can_be_traced(make):
     assert torch.equal(traced[1].float(), eager[1].float())
 
 
+def test_a_scale_that_is_given_twice_stays_one_through_its_conversion():
+    def step(q, cache, new, lengths, scale, tree):
+        scale = scale.double()
+        return attnhub.kvcache_attention(
+            q, cache, cache[..., :32], cache_lengths=lengths, k_new=new, k_scale=scale, v_scale=scale, tree_mask=tree
+        )
+
+    for run in step, torch.compile(step, fullgraph=True, backend="eager"):
+        assert torch.equal(run(*step_inputs()), Step()(*step_inputs()))
+
+
+def test_an_append_under_vmap_is_refused_and_writes_nothing():
+    q, *rest = step_inputs()
+    with pytest.raises(NotImplementedError, match="cannot append k_new under vmap"):
+        torch.vmap(lambda q: Step()(q, *rest))(q[None])
+    assert torch.equal(codes(rest[0]), codes(step_inputs()[1]))
+
+
 def test_under_autocast_q_and_the_new_tokens_take_its_dtype():
     q, cache, new, *rest = step_inputs()
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -158,6 +186,17 @@ def test_the_check_mode_accepts_a_right_step(monkeypatch):
     monkeypatch.setenv("ATTNHUB_CHECK", "1")
     with attnhub.use_backend("triton"):
         assert Step()(*step_inputs()).isfinite().all()
+
+
+def test_benchmark_applies_a_latent_caches_one_scale_to_its_values_too():
+    q, cache, _, lengths, scale, _ = step_inputs()
+    result = attnhub.benchmark(q, cache, cache[..., :32], cache_lengths=lengths, k_scale=scale, backend="sdpa-chunked")
+    assert result.measurements[0].error < 2**-7
+
+
+def test_benchmark_says_why_it_timed_nothing():
+    q = torch.ones(1, 2, 1, 16, dtype=torch.float64)
+    assert "does not support batch_invariant=True" in str(attnhub.benchmark(q, q, q, batch_invariant=True))
 
 
 def ones(*shape, dtype=torch.float32):
@@ -177,13 +216,17 @@ MALFORMED = {
     "k_new must have q's dtype": FP8 | NEW | {"k_new": ones(2, 3, 2, 16).half()},
     "unless v_cache is a view": {"v_cache": ones(2, 9, 2, 8), "k_new": NEW["k_new"]},
     "which are its values": {"k_cache": LATENT, "v_cache": LATENT[..., :8], "k_new": NEW["k_new"]} | ROTARY,
+    "narrower than the keys.*v_scale is None": FP8 | {"v_cache": ones(2, 9, 2, 8, dtype=E4M3), "k_scale": ones()},
+    "takes one scale": FP8 | {
+        "v_cache": FP8["k_cache"][..., :8], "k_new": NEW["k_new"], "k_scale": ones(), "v_scale": 2 * ones()
+    },
     "tree_mask must be boolean": {"tree_mask": ones(2, 3, 3)},
     "tree_mask must have shape": {"tree_mask": ones(3, 3).bool()},
     "with rotary_cos.*depth yourself": TREE | NEW | ROTARY,
     "with alibi_slopes": TREE | {"alibi_slopes": ones(4)},
     "with window": TREE | {"window": (4, 0)},
     "with cu_seqlens_q": TREE | {"q": ones(6, 4, 16), "cu_seqlens_q": torch.tensor([0, 3, 6])},
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("words", MALFORMED)
