@@ -7,7 +7,6 @@ conformance suite covers.
 import functools
 import operator
 import os
-import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import FunctionType
@@ -72,20 +71,6 @@ def are_ordinary(tensors: Iterable[Any]) -> bool:
         if isinstance(x, Tensor) and (type(x) not in _ORDINARY_TYPES or x.is_neg() or x.is_meta):
             return False
     return True
-
-
-def teach_inductor_offsets() -> None:
-    """Inductor takes a symbolic storage offset for 0, so an op would write to `pool[0]` in place of `pool[layer]`."""
-    lowering, op = sys.modules.get("torch._inductor.lowering"), torch.ops.aten.sym_storage_offset.default
-    if lowering is None:
-        return
-
-    def traced_offset(_: Any) -> Any:
-        offset = lowering.V.graph.current_node.meta["val"]
-        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
-
-    if op not in lowering.lowerings or op in lowering.fallbacks:
-        lowering.lowerings[op] = traced_offset
 
 
 def idle_gpu(cycles: int) -> None:

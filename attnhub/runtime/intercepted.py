@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnhub.call.autograd_internals import may_hide_derivatives
 from attnhub.call.check_calls import check_call
+from attnhub.call.compiler_internals import guard_offsets
 from attnhub.call.inputs import CallKind, CheckedCall
 from attnhub.call.sizes import Bounds
 from attnhub.call.torch_internals import is_transformed
@@ -18,6 +19,8 @@ def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bound
     call = check_call(kind, tensors, scalars, bounds, choice)[0]
     if not torch.compiler.is_dynamo_compiling():
         flops.teach_counters()
+    elif kind == "cache" and call.tensors.k_new is not None:
+        guard_offsets(call.tensors.k_cache, call.tensors.v_cache)
     if function_ops.has_functions(call):
         return function_ops.attend(call)
     if kind == "cache":

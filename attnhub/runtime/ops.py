@@ -13,10 +13,11 @@ from torch import Tensor
 from attnhub.call.arguments import DEFAULT_OPTIONS, FIRST_SCHEMA, LATER_SCHEMA, TENSORS
 from attnhub.call.check_calls import refuse_tangents
 from attnhub.call.check_tensors import LEARNED_SLOPES, statistics_dtype
+from attnhub.call.compiler_internals import repair_offsets
 from attnhub.call.errors import UnsupportedError
 from attnhub.call.inputs import CacheTensors, CallKind, CheckedCall, Options, Tensors
 from attnhub.call.problem import Problem
-from attnhub.call.torch_internals import activation_memory_budget, teach_inductor_offsets
+from attnhub.call.torch_internals import activation_memory_budget
 from attnhub.plugin import Forward, Gradients
 from attnhub.runtime.plan_cache import plan_for_checked
 
@@ -112,8 +113,10 @@ def forward_shapes(call: CheckedCall) -> tuple[Tensor, Tensor]:
             "dropout_p > 0 cannot be compiled with activation_memory_budget < 1: the compiler may draw a new seed "
             "for the backward pass. Use torch.utils.checkpoint instead"
         )
-    if call.kind == "cache":  # here, since every compiler asks for shapes, also of a program that was loaded
-        teach_inductor_offsets()
+    if (
+        call.kind == "cache" and call.tensors.k_new is not None
+    ):  # every compiler asks for shapes, also of a program that was loaded
+        repair_offsets()
     lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3]) if options["returns_lse"] or options["grad"] else (0,)
     return q.new_empty((*q.shape[:-1], v.shape[-1])), q.new_empty(lse_shape, dtype=statistics_dtype(q.dtype))
 

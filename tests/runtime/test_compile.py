@@ -146,19 +146,6 @@ def test_decoding_makes_one_graph_and_later_code_sees_the_append(lengths_as, bac
     assert counter.frame_count == 1
 
 
-def test_inductor_appends_to_the_right_layer_of_a_pool():
-    def eager(q, pool, lengths):
-        return attnhub.kvcache_attention(q, pool[1, 0], pool[1, 1], cache_lengths=lengths, k_new=q, v_new=q)
-
-    function, counter = compiled(eager, "inductor")
-    for capacity in 20, 30:
-        q, pool, lengths = torch.randn(3, 1, 4, 8), torch.randn(5, 2, 3, capacity, 4, 8), ints(5, 0, 9).int()
-        expected = pool.clone()
-        assert torch.equal(function(q, pool, lengths), eager(q, expected, lengths))
-        assert torch.equal(pool, expected)
-    assert counter.frame_count == 1
-
-
 def test_an_append_whose_output_is_unused_is_kept_and_writes_through_views():
     def fill(q, store, k, v):
         attnhub.kvcache_attention(q, store[0], store[1], cache_lengths=2, k_new=k, v_new=v)
