@@ -225,13 +225,17 @@ def _index(r: Recorder, x: Any, at: Any) -> Any:
     return x[at] if isinstance(x, Slice) else r.index(x, (), at)
 
 
-def _method(operator: Operator) -> Operator:
-    return lambda self, *arguments, **keywords: operator(self.recorder, self, *arguments, **keywords)
+def _method(name: str) -> Operator:
+    return lambda self, *arguments, **keywords: self.apply(name, (self, *arguments), keywords)
 
 
 # torch reports `tensor += value` as `add_`. The tensor is left as it is, and Python binds the name to the result.
-_IN_PLACE = {f"{name}_": NAMED[name] for name in ("add", "sub", "mul", "div")}
-OPERATORS.update(_SPECIAL | NAMED | _IN_PLACE | {"__getitem__": _index})
-for _name, _operator in (_SPECIAL | NAMED).items():
-    setattr(Recorded, _name, _method(_operator))
-Recorded.where = _method(lambda r, input, condition, other: where(r, condition, input, other))  # type: ignore[attr-defined]
+_IN_PLACE = {f"{name}_": NAMED[name] for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")}
+OPERATORS.update(_SPECIAL | NAMED | _IN_PLACE | {"__getitem__": _index, "positive": _to})
+OPERATORS["size"] = lambda r, input, dim=None: input.shape if dim is None else input.shape[dim]
+OPERATORS["dim"] = lambda r, input: input.ndim
+OPERATORS["__len__"] = lambda r, input: len(input)
+OPERATORS["Tensor.where"] = lambda r, input, condition, other: where(r, condition, input, other)
+# The last three are there to be refused by name.
+for _name in *_SPECIAL, *NAMED, *_IN_PLACE, "size", "dim", "__round__", "__divmod__", "__matmul__":
+    setattr(Recorded, _name, _method("Tensor.where" if _name == "where" else _name))

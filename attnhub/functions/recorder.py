@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,8 @@ class Recorder:
             return x
         if isinstance(x, bool):
             return self.add("constant", "bool", (), 1 if x else 0)
+        if isinstance(x, (np.ndarray, np.generic)) and x.ndim == 0:  # torch.compile holds it in a tensor
+            return self.lift(torch.as_tensor(x) if torch.compiler.is_dynamo_compiling() else x.item())
         if isinstance(x, int | torch.SymInt | float | torch.SymFloat):
             return self.number(x)
         if isinstance(x, Tensor):
@@ -109,9 +112,11 @@ class Recorded:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return recorded_among(arguments, keywords or {})[0].apply(function.__name__, arguments, keywords or {})
+        return recorded_among(arguments, keywords or {})[0].apply(name_of(function), arguments, keywords or {})
 
     def apply(self, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+        if name in ("__bool__", "__float__", "__index__", "__iter__", "__setitem__"):  # as a mode reports them
+            getattr(self, name)(*arguments[1:])
         if name not in OPERATORS:
             self.recorder.refuse(
                 f"uses the operator {name}",
@@ -138,6 +143,19 @@ class Recorded:
     def __index__(self) -> int:
         self.recorder.refuse("turns a tensor into a Python int", "make a tensor of what it indexes")
 
+    def __iter__(self) -> NoReturn:
+        """Python would otherwise count up for ever, since no index is out of range here."""
+        self.recorder.refuse("iterates over a tensor", "index each entry, as in points[i, 0] and points[i, 1]")
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self.recorder.refuse("assigns to a part of a tensor", "use torch.where")
+
+
+def name_of(function: Any) -> str:
+    """Its key in `OPERATORS`. The method `where` takes its operands in another order than the function."""
+    name = f"{function.__name__}"  # torch 2.11 knows that of a builtin for a string only after this
+    return "Tensor.where" if name == "where" and function is not torch.where else name
+
 
 def recorded_among(arguments: Any, keywords: dict[str, Any]) -> list[Recorded]:
     flat = [each for x in (*arguments, *keywords.values()) for each in (x if isinstance(x, tuple | list) else (x,))]
@@ -160,12 +178,24 @@ class Value(Recorded):
     def device(self) -> torch.device:
         return self.recorder.device
 
+    def __len__(self) -> int:
+        """With `__getitem__`, this is the first thing that torch.tensor() asks of what it is given."""
+        self.recorder.refuse("uses one number as a sequence, as torch.tensor() does", "use it as it is, or with .to()")
+
+    def __getitem__(self, at: Any) -> NoReturn:
+        self.recorder.refuse("indexes what is one number", "use it as it is")
+
 
 class Slice(Recorded):
     """A captured tensor that has only its first indices, as in the middle of `ids[b][i]`."""
 
     def __init__(self, recorder: Recorder, tensor: Tensor, indices: tuple[int, ...]) -> None:
         self.recorder, self.tensor, self.indices = recorder, tensor, indices
+        self.shape, self.ndim = tensor.shape[len(indices) :], tensor.ndim - len(indices)
+        self.dtype, self.device = tensor.dtype, tensor.device
 
     def __getitem__(self, at: Any) -> "Value | Slice":
         return self.recorder.index(self.tensor, self.indices, at)
+
+    def __len__(self) -> int:
+        return self.shape[0]

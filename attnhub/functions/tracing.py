@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attnhub.functions.operators import cast
 from attnhub.functions.program import INPUTS, Function, Kind
-from attnhub.functions.recorder import Recorded, Recorder, Value, recorded_among
+from attnhub.functions.recorder import Recorder, Value
+from attnhub.functions.stand_ins import call_on_tensors
 
 
 def trace_score(function: Any, q: Any) -> Function:
@@ -33,48 +33,16 @@ def trace_mask(function: Callable[..., Any], device: torch.device) -> tuple[Func
     return _function(recorder, result), (INPUTS.index("b") not in used, INPUTS.index("h") not in used)
 
 
-class _AsTensors(torch.overrides.TorchFunctionMode):
-    """torch.compile knows all of Python's operators only for tensors. So there a function gets tensors that stand for
-    the values, and that nothing reads."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._values: dict[Tensor, Recorded] = {}
-
-    def tensor_for(self, value: Recorded) -> Tensor:
-        dtype = value.dtype if isinstance(value, Value) else None
-        x = torch.empty((), dtype=dtype, device=value.recorder.device)
-        self._values[x] = value
-        return x
-
-    def value_of(self, x: Any) -> Any:
-        if type(x) is tuple:
-            return tuple([self.value_of(each) for each in x])
-        return self._values[x] if isinstance(x, Tensor) and x in self._values else x
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        keywords = keywords or {}
-        values, named = self.value_of(tuple(arguments)), {name: self.value_of(x) for name, x in keywords.items()}
-        recorded = recorded_among(values, named)
-        if not recorded or function.__name__ == "__get__":
-            return function(*arguments, **keywords)
-        return self.tensor_for(recorded[0].apply(function.__name__, values, named))
-
-
 def _inputs(recorder: Recorder) -> list[Value]:
     kinds: tuple[Kind, ...] = ("float", "int", "int", "int", "int")
     return [recorder.add(name, kind) for name, kind in zip(INPUTS, kinds, strict=True)]
 
 
 def _result(recorder: Recorder, function: Callable[..., Any], inputs: list[Value]) -> Value:
-    if torch.compiler.is_dynamo_compiling():
-        mode = _AsTensors()
-        tensors = [mode.tensor_for(value) for value in inputs]
-        with mode:
-            result = function(*tensors)
-        result = mode.value_of(result)
-    else:
-        result = function(*inputs)
+    # torch.compile cannot resume inside a loop. So after a graph break in the function, this frame runs uncompiled and
+    # no tensor stands for a value across two graphs.
+    for _ in range(1):
+        result = call_on_tensors(function, inputs) if torch.compiler.is_dynamo_compiling() else function(*inputs)
     if result is None or isinstance(result, tuple):
         raise TypeError(f"{recorder.name} must return one value, but returns {'None' if result is None else 'a tuple'}")
     return recorder.lift(result)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -42,6 +43,9 @@ EXPRESSIONS = {
         (torch.logical_or(m > 0, x < 0) & ~(n > 2) ^ m.logical_and(n)).int() + 2 * m.logical_xor(n).logical_not()
     ),
     "selection": lambda x, m, n: torch.where(m > 0, x, 2.0) + x.where(n > 0, m) + x.masked_fill(m == n, 7),
+    "methods of a captured tensor": lambda x, m, n: TABLE[0, 0].where(m > 0, x) + FLAGS[0].where(m > 0, n > 0),
+    "sizes": lambda x, m, n: x * TABLE[m % 3].size(-1) + TABLE[m % 3].shape[-1],
+    "numpy's numbers": lambda x, m, n: x / np.sqrt(2) + m * np.int64(2) + m * np.True_,
     "conversions": lambda x, m, n: x.long() + (3 * x).int() + m.bool() + m.float() / 2 + m.to(x) + n.type_as(x).clone(),
     "constants": lambda x, m, n: torch.full_like(x, 3) + torch.ones_like(m) * x.new_full((), 0.5) + x.new_zeros(()),
     "detach": lambda x, m, n: x * x.detach(),
@@ -119,6 +123,10 @@ def test_the_docs_list_every_operator():
         (lambda s, b, h, i, j: s + TABLE[h], r"shape \(3, 4\) with 1 indices"),
         (lambda s, b, h, i, j: s + TABLE[h, :], "a slice"),
         (lambda s, b, h, i, j: s + TABLE[0, i / 2], r"with a float.*\.long\(\)"),
+        (lambda s, b, h, i, j: s + sum(TABLE[h]), "iterates over a tensor"),
+        (lambda s, b, h, i, j: s + torch.as_tensor(j), r"as torch\.tensor\(\) does"),
+        (lambda s, b, h, i, j: s.__setitem__(i < j, 0), r"assigns to a part.*torch\.where"),
+        (lambda s, b, h, i, j: round(s), "uses the operator __round__"),
         (lambda s, b, h, i, j: s.max(), "max as a reduction"),
         (lambda s, b, h, i, j: s + i.to(torch.uint8), "converts to torch.uint8"),
         (lambda s, b, h, i, j: s + TABLE[0, j], "axis of size 4 with j, which runs up to 23"),

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -64,6 +65,45 @@ def test_a_compiled_function_sees_a_changed_number():
     for change in {}, {"gain": 0.5}, {"period": 7}, {"gain": 1.5, "period": 2}:
         state.update(change)
         torch.testing.assert_close(compiled(*operands), model(*operands))
+
+
+def pythons_operators(score, b, h, i, j, table, three):
+    x = abs(i - j) + abs(j) + (7 - i) % 5 + 9 // (j + 1) + three % (j + 1) + (~i & 3 | 1 << h ^ j >> 1)
+    x //= 2
+    chosen = (i > 1).where(j > 2, 3 < j)
+    return abs(abs(+score) - 1).where(chosen, -score) + x / np.sqrt(99) + table[h][j % table[h].shape[0]]
+
+
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+@pytest.mark.parametrize("tool", ["compiled checkpoint", "strict export"])
+def test_a_tracer_reads_pythons_operators_as_eager_mode_does(tool):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, table, three):
+            return attnhub.attention(q, k, v, score_mod=lambda *a: pythons_operators(*a, table, three))
+
+    model, inputs = Model(), (*leaves_for(24), torch.tensor(3, device=DEVICE))
+    if tool == "strict export":
+        traced = torch.export.export(model, inputs, strict=True).module()
+    else:
+        traced = torch.compile(lambda *a: checkpoint(model, *a, use_reentrant=False), backend="eager", fullgraph=True)
+    torch.testing.assert_close(traced(*inputs), model(*inputs))
+
+
+def test_a_function_may_break_the_graph():
+    def score_mod(score, b, h, i, j):
+        distance = abs(i - j)
+        torch._dynamo.graph_break()
+        return abs(score) - distance / 9
+
+    operands = qkv(device=DEVICE)
+    found = torch.compile(attnhub.attention, backend="eager")(*operands, score_mod=score_mod)
+    torch.testing.assert_close(found, attnhub.attention(*operands, score_mod=score_mod))
+
+
+def test_a_compiled_function_never_reads_a_stand_in():
+    compiled = torch.compile(attnhub.attention, backend="eager", fullgraph=True)
+    with pytest.raises(Exception, match="score_mod uses the operator"):
+        compiled(*qkv(device=DEVICE), score_mod=lambda score, b, h, i, j: score * score.data)
 
 
 def test_a_compiled_step_appends_to_its_cache():
