@@ -45,6 +45,7 @@ _PARTIALS: dict[str, tuple[Callable[..., Any], ...]] = {
     "erf": (lambda y, x: 2 / math.sqrt(math.pi) * (-x * x).exp(),),
 }
 _FLAT = "floor", "floor_divide", "detach"
+_STEEP = "sqrt", "pow", "log", "log2"  # at 0, where a relu or a clamp may hold their operand still
 
 
 class _Deriver(Recorder):
@@ -73,6 +74,7 @@ def _derivative(program: Program, recorder: Recorder, leaf: int) -> Value:
             continue
         arguments = [values[each] for each in (at, *operands)]
         partials = zip(_PARTIALS[op], operands, strict=True)
-        first, *rest = (tangents[each] * partial(*arguments) for partial, each in partials if each in tangents)
+        factors = [(tangents[each], partial(*arguments)) for partial, each in partials if each in tangents]
+        first, *rest = (where(recorder, x == 0, 0, x * y) if op in _STEEP else x * y for x, y in factors)
         tangents[at] = sum(rest, first)
     return cast(recorder, tangents.get(program.results[0], 0), "float")

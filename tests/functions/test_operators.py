@@ -31,6 +31,7 @@ EXPRESSIONS = {
     "named bits": lambda x, m, n: m.bitwise_and(n).bitwise_or(8).bitwise_xor(n).bitwise_not(),
     "powers": lambda x, m, n: x**3 + x.abs() ** 0.5 + (x.abs() + 1) ** -1.5 + 1.5**x + m**2 + x.pow(10.0) / 1e4,
     "roots": lambda x, m, n: (x * x + 1).sqrt() + (x * x + 2).rsqrt(),
+    "roots of what is held at 0": lambda x, m, n: x.relu().sqrt() + x.clamp(min=0) ** 0.7 + x.relu().log().clamp(-1),
     "exponentials": lambda x, m, n: x.exp() + x.exp2() + x.abs().log() + x.abs().log2() + x.abs().log10(),
     "waves": lambda x, m, n: x.sin() + torch.cos(x) + x.tanh() + x.sigmoid() + x.erf() + x.abs().log1p(),
     "activations": lambda x, m, n: functional.relu(x) + functional.silu(x) + functional.softplus(x, 2.0, 3.0),
