@@ -1,5 +1,6 @@
 """The private parts of torch.compile that recording a function needs. Call these only while it traces."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -43,6 +44,12 @@ def numbered_origin(x: Tensor) -> tuple[int, str]:
     """The number of the tensor that `x` was computed from, or -1, and the names of the operators between them."""
     x.detach()  # makes it the input of the newest node
     return _origin_of_newest()
+
+
+@_run_while_compiling
+def autograd_function_depth() -> int:
+    """How many autograd.Functions are being traced. Without an input that needs a gradient, nothing else shows one."""
+    return sum(frame.f_code.co_name == "call_apply" for frame, _ in traceback.walk_stack(None))
 
 
 def _call_in_mode(mode: Any, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from attnhub.functions.program import KINDS, Kind
-from attnhub.functions.recorder import KIND_OF, OPERATORS, Recorded, Recorder, Slice, Value
+from attnhub.functions.recorder import IN_PLACE, KIND_OF, OPERATORS, Recorded, Recorder, Slice, Value
 
 Operator = Callable[..., Any]
 _MAX_UNROLLED_POWER = 8
@@ -154,11 +154,12 @@ def _to(r: Recorder, input: Any, *arguments: Any, **keywords: Any) -> Value:
         if isinstance(dtype, torch.dtype):
             if dtype not in KIND_OF or (KIND_OF[dtype] == "int" and dtype != torch.int32):
                 r.refuse(f"converts to {dtype}", "use bool, int32, int64 or a float")
+            r.check_precision(dtype, "converts to float64")
             return cast(r, input, KIND_OF[dtype])
     return r.lift(input)
 
 
-def _full_like(r: Recorder, input: Any, fill_value: Any, dtype: torch.dtype | None = None, device: Any = None) -> Value:
+def _full_like(r: Recorder, input: Any, fill_value: Any, dtype: torch.dtype | None = None, **_: Any) -> Value:
     return _to(r, fill_value, dtype or r.lift(input))
 
 
@@ -211,7 +212,8 @@ NAMED: dict[str, Operator] = {
     "logical_not": lambda r, input: _invert(r, cast(r, input, "bool")),
     "to": _to, "type_as": _to, "clone": _to, "bool": lambda r, input: cast(r, input, "bool"),
     "int": lambda r, input: cast(r, input, "int"), "long": lambda r, input: cast(r, input, "long"),
-    **dict.fromkeys(("float", "double", "half", "bfloat16"), lambda r, input: cast(r, input, "float")),
+    "double": lambda r, input: _to(r, input, torch.float64),
+    **dict.fromkeys(("float", "half", "bfloat16"), lambda r, input: cast(r, input, "float")),
     "detach": lambda r, input: r.add("detach", r.lift(input).kind, (r.lift(input).node,)),
     "full_like": _full_like, "new_full": _new_full,
     "zeros_like": lambda r, input, **keywords: _full_like(r, input, False, **keywords),
@@ -232,6 +234,7 @@ def _method(name: str) -> Operator:
 # torch reports `tensor += value` as `add_`. The tensor is left as it is, and Python binds the name to the result.
 _IN_PLACE = {f"{name}_": NAMED[name] for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")}
 OPERATORS.update(_SPECIAL | NAMED | _IN_PLACE | {"__getitem__": _index, "positive": _to})
+IN_PLACE.update(_IN_PLACE, (f"__i{name}__" for name in _ARITHMETIC))
 OPERATORS["size"] = lambda r, input, dim=None: input.shape if dim is None else input.shape[dim]
 OPERATORS["dim"] = lambda r, input: input.ndim
 OPERATORS["__len__"] = lambda r, input: len(input)

@@ -21,14 +21,16 @@ KIND_OF: dict[torch.dtype, Kind] = {
     torch.float64: "float",
 }  # fmt: skip
 OPERATORS: dict[str, Callable[..., Any]] = {}  # by torch's names. operators.py fills it
+IN_PLACE: set[str] = set()  # those of them that in torch write to their first operand
 
 _SMALL_INTEGER = 2**28  # sums of a few of these and an index fit in 32 bits
 LARGEST_INTEGER = 2**60
 
 
 class Recorder:
-    def __init__(self, name: str, device: torch.device, has_gradients: bool = False) -> None:
-        self.name, self.device, self._has_gradients = name, device, has_gradients
+    def __init__(self, name: str, device: torch.device, has_gradients: bool = False, is_double: bool = False) -> None:
+        self.name, self.device, self.has_gradients, self._is_double = name, device, has_gradients, is_double
+        self.overwritten: list[Any] = []  # by `+=` and its like, which here only return the new value
         self.nodes: list[tuple[str, Kind, Any, tuple[int, ...]]] = []
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
@@ -42,8 +44,19 @@ class Recorder:
     def refuse(self, what: str, fix: str) -> NoReturn:
         raise ValueError(f"{self.name} {what}, which attnhub cannot run for each score: {fix}")
 
+    def check_precision(self, dtype: torch.dtype, what: str) -> None:
+        """Rounding would make equal what float64 was chosen to tell apart, such as times in seconds since 1970."""
+        if dtype == torch.float64 and not self._is_double:
+            self.refuse(what, "its floats are float32 here, so use .float() if that is precise enough, or integers")
+
+    def refuse_own_gradient(self) -> NoReturn:
+        self.refuse("computes under no_grad or in an autograd.Function", "stop a gradient with .detach()")
+
     def lift(self, x: Any) -> "Value":
         """An operand as a node."""
+        for old in self.overwritten:
+            if old is x:
+                self.refuse("changes a value in place and reads it under another name", "write x = x + y, not x += y")
         if isinstance(x, Value):
             if x.recorder is not self:
                 self.refuse("uses a value from another call of a function", "keep no argument after it returns")
@@ -94,10 +107,12 @@ class Recorder:
             )
         if x.dtype not in KIND_OF:
             self.refuse(f"reads a {x.dtype} tensor", "convert it outside the function")
+        if indices:
+            self.check_precision(x.dtype, "reads a float64 tensor")
         for axis, node in enumerate(indices):
             if node < len(INPUTS):
                 self.limits.append((node - 1, x.shape[axis]))
-        op = "learned" if x.requires_grad and self._has_gradients else "load"
+        op = "learned" if x.requires_grad and self.has_gradients else "load"
         for slot, known in enumerate(self.tensors):
             if known is x:
                 return self.add(op, KIND_OF[x.dtype], indices, slot)
@@ -124,7 +139,13 @@ class Recorded:
             )
         if keywords.get("out") is not None:
             self.recorder.refuse(f"gives {name} the argument out", "use what it returns")
-        return OPERATORS[name](self.recorder, *arguments, **keywords)
+        if self.recorder.has_gradients and not torch.is_grad_enabled():
+            self.recorder.refuse_own_gradient()
+        result = OPERATORS[name](self.recorder, *arguments, **keywords)
+        if name in IN_PLACE or keywords.get("inplace"):
+            self.recorder.overwritten.append(arguments[0])
+        # An operator such as clone hands its operand back, which must not be overwritten along with the copy.
+        return Value(self.recorder, result.node, result.kind) if isinstance(result, Value) else result
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

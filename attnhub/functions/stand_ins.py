@@ -29,6 +29,7 @@ class _AsTensors(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._values: list[Recorded] = []
         self._numbers: dict[Tensor, int] = {}
+        self._depth = dynamo_internals.autograd_function_depth()
 
     def tensor_for(self, value: Any) -> Any:
         if not isinstance(value, Value | Slice):
@@ -65,4 +66,6 @@ class _AsTensors(torch.overrides.TorchFunctionMode):
         recorded = recorded_among(values, named)
         if not recorded:
             return function(*arguments, **keywords)
+        if recorded[0].recorder.has_gradients and dynamo_internals.autograd_function_depth() > self._depth:
+            recorded[0].recorder.refuse_own_gradient()
         return self.tensor_for(recorded[0].apply(_SPECIAL_NAMES.get(name, name), values, named))

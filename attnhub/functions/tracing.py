@@ -15,7 +15,8 @@ def trace_score(function: Any, q: Any) -> Function:
     if not callable(function):
         raise TypeError(f"score_mod must be a function of (score, b, h, i, j), but is a {type(function).__name__}")
     device = q.device if isinstance(q, torch.Tensor) else torch.device("cpu")
-    recorder = Recorder("score_mod", device, torch.is_grad_enabled())
+    is_double = isinstance(q, torch.Tensor) and q.dtype == torch.float64
+    recorder = Recorder("score_mod", device, torch.is_grad_enabled(), is_double)
     result = _result(recorder, function, _inputs(recorder))
     if result.kind == "bool":
         raise TypeError("score_mod must return a score, but returns a bool: give a mask function to block_mask")

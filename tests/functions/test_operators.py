@@ -112,6 +112,32 @@ def test_the_docs_list_every_operator():
     assert NAMED.keys() - set(re.findall(r"`(\w+)`", section)) == set()
 
 
+def changes_an_alias(score, b, h, i, j):
+    alias = score
+    alias += j
+    return score
+
+
+def test_a_copy_may_change_in_place():
+    def score_mod(score, b, h, i, j):
+        copy = score.clone()
+        copy *= 2
+        return copy + score
+
+    operands = qkv(device=DEVICE)
+    expected = attnhub.attention(*operands, score_mod=lambda score, b, h, i, j: 3 * score)
+    torch.testing.assert_close(attnhub.attention(*operands, score_mod=score_mod), expected)
+
+
+def test_float64_is_never_rounded_unasked():
+    times, operands = 1.7e9 + torch.arange(24, dtype=torch.float64), qkv(dtype=torch.float64)
+    with pytest.raises(ValueError, match="the mask function reads a float64 tensor"):
+        attnhub.block_mask(lambda b, h, i, j: times[j] <= times[i], (1, 1, 24, 24))
+    found = attnhub.attention(*operands, score_mod=lambda s, b, h, i, j: s.double() - (times[i] - times[j]).abs())
+    expected = attnhub.attention(*operands, bias=-(times[:, None] - times).abs()[None, None])
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     ("score_mod", "message"),
     [
@@ -128,6 +154,11 @@ def test_the_docs_list_every_operator():
         (lambda s, b, h, i, j: s + torch.as_tensor(j), r"as torch\.tensor\(\) does"),
         (lambda s, b, h, i, j: s.__setitem__(i < j, 0), r"assigns to a part.*torch\.where"),
         (lambda s, b, h, i, j: round(s), "uses the operator __round__"),
+        (changes_an_alias, "changes a value in place"),
+        (lambda s, b, h, i, j: functional.relu(s, inplace=True) + s, "changes a value in place"),
+        (torch.no_grad()(lambda s, b, h, i, j: s * 2), r"under no_grad.*\.detach"),
+        (lambda s, b, h, i, j: s + TABLE.double()[0, j % 4], r"reads a float64 tensor.*\.float"),
+        (lambda s, b, h, i, j: s + j.double(), "converts to float64"),
         (lambda s, b, h, i, j: s.max(), "max as a reduction"),
         (lambda s, b, h, i, j: s + i.to(torch.uint8), "converts to torch.uint8"),
         (lambda s, b, h, i, j: s + TABLE[0, j], "axis of size 4 with j, which runs up to 23"),

@@ -106,6 +106,21 @@ def test_a_compiled_function_never_reads_a_stand_in():
         compiled(*qkv(device=DEVICE), score_mod=lambda score, b, h, i, j: score * score.data)
 
 
+def test_an_autograd_functions_own_gradient_is_never_dropped():
+    class Rounding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.floor()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    for attend in attnhub.attention, torch.compile(attnhub.attention, backend="eager", fullgraph=True):
+        with pytest.raises(Exception, match=r"score_mod computes under no_grad or in an autograd\.Function"):
+            attend(*qkv(device=DEVICE, grad=True), score_mod=lambda score, b, h, i, j: Rounding.apply(score))
+
+
 def test_a_compiled_step_appends_to_its_cache():
     (q, k_new, v_new), lengths = qkv(seq=1, device=DEVICE), ints(5, 9, device=DEVICE)
 
