@@ -167,15 +167,18 @@ def _from_flex(source: Any) -> BlockMask:
             cells.scatter_(-1, indices.long().where(is_listed & (indices >= 0), columns).clamp(max=columns), kind)
     cells = cells[(None,) * (4 - cells.ndim)]
     if cells.ndim != 4 or cells.shape[2] * size[0] < seq_q:
-        raise ValueError(f"the BlockMask's lists, {tuple(source.kv_indices.shape)}, do not cover (B, H, {seq_q}, Sk)")
+        raise ValueError(
+            f"the BlockMask's lists, {tuple(source.kv_indices.shape)}, do not cover (B, H, {seq_q}, Sk). After slicing "
+            "one, set its seq_lengths and its mask_mod"
+        )
 
     def keeps(b: Any, h: Any, i: Any, j: Any) -> Any:
         cell = _cell_at(cells, size, b, h, i, j)
         return (cell == _FULL) | ((cell == _PARTIAL) & mask_mod(b, h, i, j))
 
-    function = trace_mask(keeps, cells.device)[0]
+    function, ignores = trace_mask(keeps, cells.device)
     for x in function.tensors:
         if x.device != cells.device:
             raise ValueError(f"the BlockMask is on {cells.device}, but its function reads a tensor on {x.device}")
     blocks = summarize_cells(cells != 0, cells != _FULL, size, (seq_q, seq_k))
-    return BlockMask((cells.shape[0], cells.shape[1], seq_q, seq_k), function, blocks)
+    return BlockMask((cells.shape[0], cells.shape[1], seq_q, seq_k), function, blocks, ignores)

@@ -74,6 +74,20 @@ def test_flex_attentions_lists_outrank_its_function():
     assert torch.equal(attnhub.block_mask(listed).to_dense()[0, 0], expected)
 
 
+def test_flex_attentions_lists_for_one_head_do_not_serve_a_function_of_the_head():
+    mask = flex.create_block_mask(lambda b, h, i, j: j <= i + 16 * h, None, None, 24, 24, DEVICE, 8)
+    with pytest.raises(ValueError, match="reads h"):
+        attnhub.flex_attention(*(x.transpose(1, 2) for x in qkv(device=DEVICE)), block_mask=mask)
+
+
+def test_a_sliced_mask_of_flex_attention_needs_its_lengths_and_its_function():
+    mask = flex.create_block_mask(causal, None, None, 24, 24, DEVICE, 8)[:, :, 1]
+    with pytest.raises(ValueError, match="set its seq_lengths and its mask_mod"):
+        attnhub.block_mask(mask)
+    mask.seq_lengths, mask.mask_mod = (1, 24), lambda b, h, i, j: j <= i + 10
+    assert attnhub.block_mask(mask).to_dense().flatten().tolist() == [True] * 11 + [False] * 13
+
+
 def test_an_axis_that_the_function_ignores_is_stored_once():
     assert attnhub.block_mask(causal, (8, 32, 128, 256), device=DEVICE).blocks.shape == (1, 1, 2, 4)
 
@@ -89,7 +103,7 @@ def test_a_mask_stays_as_it_was_made():
 
 def test_a_mask_moves_with_what_it_reads():
     mask = attnhub.block_mask(torch.ones(1, 1, 1, 200, dtype=torch.bool), SHAPE)
-    assert mask.to("cpu") is mask
+    assert mask.to("cpu", non_blocking=True) is mask
     assert {(x.device.type, x.stride(2)) for x in mask.to("meta").function.tensors} == {("meta", 0)}
     assert mask.to("meta").blocks.is_meta
 
