@@ -7,13 +7,13 @@ arguments of the ops in ops.py, which stay as they are for the calls and exporte
 import dataclasses
 import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from attnhub.call.inputs import CacheTensors, CheckedCall, Tensors
-from attnhub.call.torch_internals import is_transformed
+from attnhub.call.torch_internals import is_batched_gradient, is_transformed
 from attnhub.functions.block_mask import BLOCK, BlockMask
 from attnhub.functions.program import Function, parse
 from attnhub.runtime import ops
@@ -34,7 +34,7 @@ def has_functions(call: CheckedCall) -> bool:
 
 def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
     if is_transformed():
-        raise NotImplementedError("score_mod and block masks do not work under vmap or another torch.func transform")
+        _refuse_transform()
     kind, tensors, _ = call
     op = torch.ops.attnhub.flex_forward
     if kind == "cache":
@@ -42,6 +42,12 @@ def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
     mask = tensors.block_mask if kind == "dense" else None
     mask_arguments = _arguments_of(None) if mask is None else _arguments_of(mask.function, mask.blocks)
     return op(*_arguments_of(tensors.score_mod), *mask_arguments, *ops.arguments_of(call))
+
+
+def _refuse_transform(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "score_mod and block masks do not work under vmap or another torch.func transform, or with is_grads_batched"
+    )
 
 
 def summarize(function: Function, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -104,6 +110,8 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    if is_batched_gradient(d_out) or is_batched_gradient(d_lse):
+        _refuse_transform()
     needs, options, functions = ctx.needs_input_grad, ctx.options, list(ctx.functions)
     slots = _learned_slots(functions[0])
     if name := ops.unplanned_gradient(options, needs[_COUNT:]):
@@ -147,3 +155,5 @@ ops.define(
 ops.define("summarize_mask", [*_schema_of("mask"), "SymInt[] shape", "Tensor like"], "Tensor", _summarize, _new_blocks)
 torch.library.register_autograd("attnhub::flex_forward", _differentiate, setup_context=_setup_context, lib=ops.library)
 torch.library.register_autograd("attnhub::flex_backward", ops.refuse_second_derivative, lib=ops.library)
+for _name in "flex_backward", "summarize_mask":
+    torch.library.register_vmap(f"attnhub::{_name}", _refuse_transform, lib=ops.library)

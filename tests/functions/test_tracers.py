@@ -185,6 +185,19 @@ def test_a_mapped_captured_tensor_is_refused():
         torch.vmap(lambda own: layer(*operands, own, None))(table.expand(3, -1, -1))
 
 
+def test_batched_gradients_and_mapped_masks_are_refused_by_name():
+    leaves = leaves_for(24)
+    out = layer(*leaves, None)
+    batch = out.detach().expand(2, *out.shape)
+    for run in (
+        lambda: torch.autograd.grad(out, leaves, batch, is_grads_batched=True, retain_graph=True),
+        lambda: torch.vmap(lambda d_out: torch.autograd.grad(out, leaves, d_out, retain_graph=True))(batch),
+        lambda: torch.vmap(lambda x: attnhub.block_mask(x).blocks)(batch > 0),
+    ):
+        with pytest.raises(NotImplementedError, match="score_mod and block masks do not work"):
+            run()
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_with_a_new_mask_and_table():
     q, k, v = qkv(1, 300, 4, 64, dtype=torch.bfloat16, device=DEVICE)
