@@ -50,8 +50,8 @@ class BlockMask:
         """The share of the blocks that are not empty. On a GPU, reading it waits."""
         return int((self.blocks != EMPTY).sum()) / max(self.blocks.numel(), 1)
 
-    def to(self, device: Any, non_blocking: bool = False) -> "BlockMask":
-        blocks = self.blocks.to(device, non_blocking=non_blocking)
+    def to(self, device: Any) -> "BlockMask":
+        blocks = self.blocks.to(device)
         if blocks.device == self.device:
             return self
         return BlockMask(self.shape, self.function.copied_to(blocks.device), blocks, self.broadcasts)

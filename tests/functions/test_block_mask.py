@@ -103,7 +103,7 @@ def test_a_mask_stays_as_it_was_made():
 
 def test_a_mask_moves_with_what_it_reads():
     mask = attnhub.block_mask(torch.ones(1, 1, 1, 200, dtype=torch.bool), SHAPE)
-    assert mask.to("cpu", non_blocking=True) is mask
+    assert mask.to("cpu") is mask
     assert {(x.device.type, x.stride(2)) for x in mask.to("meta").function.tensors} == {("meta", 0)}
     assert mask.to("meta").blocks.is_meta
 

@@ -70,7 +70,7 @@ def test_a_compiled_function_sees_a_changed_number():
 def pythons_operators(score, b, h, i, j, table, three):
     x = abs(i - j) + abs(j) + (7 - i) % 5 + 9 // (j + 1) + three % (j + 1) + (~i & 3 | 1 << h ^ j >> 1)
     x //= 2
-    chosen = (i > 1).where(j > 2, 3 < j)
+    chosen = (i > 1).where(j > 2, j > 3)
     return abs(abs(+score) - 1).where(chosen, -score) + x / np.sqrt(99) + table[h][j % table[h].shape[0]]
 
 
