@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,14 +21,16 @@ KIND_OF: dict[torch.dtype, Kind] = {
     torch.float64: "float",
 }  # fmt: skip
 OPERATORS: dict[str, Callable[..., Any]] = {}  # by torch's names. operators.py fills it
+IN_PLACE: set[str] = set()  # those of them that in torch write to their first operand
 
 _SMALL_INTEGER = 2**28  # sums of a few of these and an index fit in 32 bits
 LARGEST_INTEGER = 2**60
 
 
 class Recorder:
-    def __init__(self, name: str, device: torch.device, has_gradients: bool = False) -> None:
-        self.name, self.device, self._has_gradients = name, device, has_gradients
+    def __init__(self, name: str, device: torch.device, has_gradients: bool = False, is_double: bool = False) -> None:
+        self.name, self.device, self.has_gradients, self._is_double = name, device, has_gradients, is_double
+        self.overwritten: list[Any] = []  # by `+=` and its like, which here only return the new value
         self.nodes: list[tuple[str, Kind, Any, tuple[int, ...]]] = []
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
@@ -41,14 +44,27 @@ class Recorder:
     def refuse(self, what: str, fix: str) -> NoReturn:
         raise ValueError(f"{self.name} {what}, which attnhub cannot run for each score: {fix}")
 
+    def check_precision(self, dtype: torch.dtype, what: str) -> None:
+        """Rounding would make equal what float64 was chosen to tell apart, such as times in seconds since 1970."""
+        if dtype == torch.float64 and not self._is_double:
+            self.refuse(what, "its floats are float32 here, so use .float() if that is precise enough, or integers")
+
+    def refuse_own_gradient(self) -> NoReturn:
+        self.refuse("computes under no_grad or in an autograd.Function", "stop a gradient with .detach()")
+
     def lift(self, x: Any) -> "Value":
         """An operand as a node."""
+        for old in self.overwritten:
+            if old is x:
+                self.refuse("changes a value in place and reads it under another name", "write x = x + y, not x += y")
         if isinstance(x, Value):
             if x.recorder is not self:
                 self.refuse("uses a value from another call of a function", "keep no argument after it returns")
             return x
         if isinstance(x, bool):
             return self.add("constant", "bool", (), 1 if x else 0)
+        if isinstance(x, (np.ndarray, np.generic)) and x.ndim == 0:  # torch.compile holds it in a tensor
+            return self.lift(torch.as_tensor(x) if torch.compiler.is_dynamo_compiling() else x.item())
         if isinstance(x, int | torch.SymInt | float | torch.SymFloat):
             return self.number(x)
         if isinstance(x, Tensor):
@@ -91,10 +107,12 @@ class Recorder:
             )
         if x.dtype not in KIND_OF:
             self.refuse(f"reads a {x.dtype} tensor", "convert it outside the function")
+        if indices:
+            self.check_precision(x.dtype, "reads a float64 tensor")
         for axis, node in enumerate(indices):
             if node < len(INPUTS):
                 self.limits.append((node - 1, x.shape[axis]))
-        op = "learned" if x.requires_grad and self._has_gradients else "load"
+        op = "learned" if x.requires_grad and self.has_gradients else "load"
         for slot, known in enumerate(self.tensors):
             if known is x:
                 return self.add(op, KIND_OF[x.dtype], indices, slot)
@@ -109,9 +127,11 @@ class Recorded:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return recorded_among(arguments, keywords or {})[0].apply(function.__name__, arguments, keywords or {})
+        return recorded_among(arguments, keywords or {})[0].apply(name_of(function), arguments, keywords or {})
 
     def apply(self, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+        if name in ("__bool__", "__float__", "__index__", "__iter__", "__setitem__"):  # as a mode reports them
+            getattr(self, name)(*arguments[1:])
         if name not in OPERATORS:
             self.recorder.refuse(
                 f"uses the operator {name}",
@@ -119,7 +139,13 @@ class Recorded:
             )
         if keywords.get("out") is not None:
             self.recorder.refuse(f"gives {name} the argument out", "use what it returns")
-        return OPERATORS[name](self.recorder, *arguments, **keywords)
+        if self.recorder.has_gradients and not torch.is_grad_enabled():
+            self.recorder.refuse_own_gradient()
+        result = OPERATORS[name](self.recorder, *arguments, **keywords)
+        if name in IN_PLACE or keywords.get("inplace"):
+            self.recorder.overwritten.append(arguments[0])
+        # An operator such as clone hands its operand back, which must not be overwritten along with the copy.
+        return Value(self.recorder, result.node, result.kind) if isinstance(result, Value) else result
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -137,6 +163,19 @@ class Recorded:
 
     def __index__(self) -> int:
         self.recorder.refuse("turns a tensor into a Python int", "make a tensor of what it indexes")
+
+    def __iter__(self) -> NoReturn:
+        """Python would otherwise count up for ever, since no index is out of range here."""
+        self.recorder.refuse("iterates over a tensor", "index each entry, as in points[i, 0] and points[i, 1]")
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self.recorder.refuse("assigns to a part of a tensor", "use torch.where")
+
+
+def name_of(function: Any) -> str:
+    """Its key in `OPERATORS`. The method `where` takes its operands in another order than the function."""
+    name = f"{function.__name__}"  # torch 2.11 knows that of a builtin for a string only after this
+    return "Tensor.where" if name == "where" and function is not torch.where else name
 
 
 def recorded_among(arguments: Any, keywords: dict[str, Any]) -> list[Recorded]:
@@ -160,12 +199,24 @@ class Value(Recorded):
     def device(self) -> torch.device:
         return self.recorder.device
 
+    def __len__(self) -> int:
+        """With `__getitem__`, this is the first thing that torch.tensor() asks of what it is given."""
+        self.recorder.refuse("uses one number as a sequence, as torch.tensor() does", "use it as it is, or with .to()")
+
+    def __getitem__(self, at: Any) -> NoReturn:
+        self.recorder.refuse("indexes what is one number", "use it as it is")
+
 
 class Slice(Recorded):
     """A captured tensor that has only its first indices, as in the middle of `ids[b][i]`."""
 
     def __init__(self, recorder: Recorder, tensor: Tensor, indices: tuple[int, ...]) -> None:
         self.recorder, self.tensor, self.indices = recorder, tensor, indices
+        self.shape, self.ndim = tensor.shape[len(indices) :], tensor.ndim - len(indices)
+        self.dtype, self.device = tensor.dtype, tensor.device
 
     def __getitem__(self, at: Any) -> "Value | Slice":
         return self.recorder.index(self.tensor, self.indices, at)
+
+    def __len__(self) -> int:
+        return self.shape[0]

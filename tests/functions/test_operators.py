@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -30,6 +31,7 @@ EXPRESSIONS = {
     "named bits": lambda x, m, n: m.bitwise_and(n).bitwise_or(8).bitwise_xor(n).bitwise_not(),
     "powers": lambda x, m, n: x**3 + x.abs() ** 0.5 + (x.abs() + 1) ** -1.5 + 1.5**x + m**2 + x.pow(10.0) / 1e4,
     "roots": lambda x, m, n: (x * x + 1).sqrt() + (x * x + 2).rsqrt(),
+    "roots of what is held at 0": lambda x, m, n: x.relu().sqrt() + x.clamp(min=0) ** 0.7 + x.relu().log().clamp(-1),
     "exponentials": lambda x, m, n: x.exp() + x.exp2() + x.abs().log() + x.abs().log2() + x.abs().log10(),
     "waves": lambda x, m, n: x.sin() + torch.cos(x) + x.tanh() + x.sigmoid() + x.erf() + x.abs().log1p(),
     "activations": lambda x, m, n: functional.relu(x) + functional.silu(x) + functional.softplus(x, 2.0, 3.0),
@@ -42,6 +44,9 @@ EXPRESSIONS = {
         (torch.logical_or(m > 0, x < 0) & ~(n > 2) ^ m.logical_and(n)).int() + 2 * m.logical_xor(n).logical_not()
     ),
     "selection": lambda x, m, n: torch.where(m > 0, x, 2.0) + x.where(n > 0, m) + x.masked_fill(m == n, 7),
+    "methods of a captured tensor": lambda x, m, n: TABLE[0, 0].where(m > 0, x) + FLAGS[0].where(m > 0, n > 0),
+    "sizes": lambda x, m, n: x * TABLE[m % 3].size(-1) + TABLE[m % 3].shape[-1],
+    "numpy's numbers": lambda x, m, n: x / np.sqrt(2) + m * np.int64(2) + m * np.True_,
     "conversions": lambda x, m, n: x.long() + (3 * x).int() + m.bool() + m.float() / 2 + m.to(x) + n.type_as(x).clone(),
     "constants": lambda x, m, n: torch.full_like(x, 3) + torch.ones_like(m) * x.new_full((), 0.5) + x.new_zeros(()),
     "detach": lambda x, m, n: x * x.detach(),
@@ -107,6 +112,32 @@ def test_the_docs_list_every_operator():
     assert NAMED.keys() - set(re.findall(r"`(\w+)`", section)) == set()
 
 
+def changes_an_alias(score, b, h, i, j):
+    alias = score
+    alias += j
+    return score
+
+
+def test_a_copy_may_change_in_place():
+    def score_mod(score, b, h, i, j):
+        copy = score.clone()
+        copy *= 2
+        return copy + score
+
+    operands = qkv(device=DEVICE)
+    expected = attnhub.attention(*operands, score_mod=lambda score, b, h, i, j: 3 * score)
+    torch.testing.assert_close(attnhub.attention(*operands, score_mod=score_mod), expected)
+
+
+def test_float64_is_never_rounded_unasked():
+    times, operands = 1.7e9 + torch.arange(24, dtype=torch.float64), qkv(dtype=torch.float64)
+    with pytest.raises(ValueError, match="the mask function reads a float64 tensor"):
+        attnhub.block_mask(lambda b, h, i, j: times[j] <= times[i], (1, 1, 24, 24))
+    found = attnhub.attention(*operands, score_mod=lambda s, b, h, i, j: s.double() - (times[i] - times[j]).abs())
+    expected = attnhub.attention(*operands, bias=-(times[:, None] - times).abs()[None, None])
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     ("score_mod", "message"),
     [
@@ -119,6 +150,15 @@ def test_the_docs_list_every_operator():
         (lambda s, b, h, i, j: s + TABLE[h], r"shape \(3, 4\) with 1 indices"),
         (lambda s, b, h, i, j: s + TABLE[h, :], "a slice"),
         (lambda s, b, h, i, j: s + TABLE[0, i / 2], r"with a float.*\.long\(\)"),
+        (lambda s, b, h, i, j: s + sum(TABLE[h]), "iterates over a tensor"),
+        (lambda s, b, h, i, j: s + torch.as_tensor(j), r"as torch\.tensor\(\) does"),
+        (lambda s, b, h, i, j: s.__setitem__(i < j, 0), r"assigns to a part.*torch\.where"),
+        (lambda s, b, h, i, j: round(s), "uses the operator __round__"),
+        (changes_an_alias, "changes a value in place"),
+        (lambda s, b, h, i, j: functional.relu(s, inplace=True) + s, "changes a value in place"),
+        (torch.no_grad()(lambda s, b, h, i, j: s * 2), r"under no_grad.*\.detach"),
+        (lambda s, b, h, i, j: s + TABLE.double()[0, j % 4], r"reads a float64 tensor.*\.float"),
+        (lambda s, b, h, i, j: s + j.double(), "converts to float64"),
         (lambda s, b, h, i, j: s.max(), "max as a reduction"),
         (lambda s, b, h, i, j: s + i.to(torch.uint8), "converts to torch.uint8"),
         (lambda s, b, h, i, j: s + TABLE[0, j], "axis of size 4 with j, which runs up to 23"),

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -66,6 +67,60 @@ def test_a_compiled_function_sees_a_changed_number():
         torch.testing.assert_close(compiled(*operands), model(*operands))
 
 
+def pythons_operators(score, b, h, i, j, table, three):
+    x = abs(i - j) + abs(j) + (7 - i) % 5 + 9 // (j + 1) + three % (j + 1) + (~i & 3 | 1 << h ^ j >> 1)
+    x //= 2
+    chosen = (i > 1).where(j > 2, j > 3)
+    return abs(abs(+score) - 1).where(chosen, -score) + x / np.sqrt(99) + table[h][j % table[h].shape[0]]
+
+
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+@pytest.mark.parametrize("tool", ["compiled checkpoint", "strict export"])
+def test_a_tracer_reads_pythons_operators_as_eager_mode_does(tool):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, table, three):
+            return attnhub.attention(q, k, v, score_mod=lambda *a: pythons_operators(*a, table, three))
+
+    model, inputs = Model(), (*leaves_for(24), torch.tensor(3, device=DEVICE))
+    if tool == "strict export":
+        traced = torch.export.export(model, inputs, strict=True).module()
+    else:
+        traced = torch.compile(lambda *a: checkpoint(model, *a, use_reentrant=False), backend="eager", fullgraph=True)
+    torch.testing.assert_close(traced(*inputs), model(*inputs))
+
+
+def test_a_function_may_break_the_graph():
+    def score_mod(score, b, h, i, j):
+        distance = abs(i - j)
+        torch._dynamo.graph_break()
+        return abs(score) - distance / 9
+
+    operands = qkv(device=DEVICE)
+    found = torch.compile(attnhub.attention, backend="eager")(*operands, score_mod=score_mod)
+    torch.testing.assert_close(found, attnhub.attention(*operands, score_mod=score_mod))
+
+
+def test_a_compiled_function_never_reads_a_stand_in():
+    compiled = torch.compile(attnhub.attention, backend="eager", fullgraph=True)
+    with pytest.raises(Exception, match="score_mod uses the operator"):
+        compiled(*qkv(device=DEVICE), score_mod=lambda score, b, h, i, j: score * score.data)
+
+
+def test_an_autograd_functions_own_gradient_is_never_dropped():
+    class Rounding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.floor()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    for attend in attnhub.attention, torch.compile(attnhub.attention, backend="eager", fullgraph=True):
+        with pytest.raises(Exception, match=r"score_mod computes under no_grad or in an autograd\.Function"):
+            attend(*qkv(device=DEVICE, grad=True), score_mod=lambda score, b, h, i, j: Rounding.apply(score))
+
+
 def test_a_compiled_step_appends_to_its_cache():
     (q, k_new, v_new), lengths = qkv(seq=1, device=DEVICE), ints(5, 9, device=DEVICE)
 
@@ -128,6 +183,19 @@ def test_a_mapped_captured_tensor_is_refused():
     layer(*operands, table, None)
     with pytest.raises(NotImplementedError, match="vmap"):
         torch.vmap(lambda own: layer(*operands, own, None))(table.expand(3, -1, -1))
+
+
+def test_batched_gradients_and_mapped_masks_are_refused_by_name():
+    leaves = leaves_for(24)
+    out = layer(*leaves, None)
+    batch = out.detach().expand(2, *out.shape)
+    for run in (
+        lambda: torch.autograd.grad(out, leaves, batch, is_grads_batched=True, retain_graph=True),
+        lambda: torch.vmap(lambda d_out: torch.autograd.grad(out, leaves, d_out, retain_graph=True))(batch),
+        lambda: torch.vmap(lambda x: attnhub.block_mask(x).blocks)(batch > 0),
+    ):
+        with pytest.raises(NotImplementedError, match="score_mod and block masks do not work"):
+            run()
 
 
 @pytest.mark.gpu
