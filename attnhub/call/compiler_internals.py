@@ -1,7 +1,7 @@
 """Repairs to torch.compile, without which an append to a view of a larger tensor writes to the wrong place.
 
 torch replaces each view that an op writes to by a base and offsets into it, and gets those offsets wrong in several
-ways. The repairs use private names of Dynamo and Inductor, and tests/runtime/test_compiled_views.py has a case for each.
+ways. The repairs use private names of Dynamo and Inductor. tests/runtime/test_compiled_views.py has a case for each.
 """
 
 import functools
@@ -23,16 +23,13 @@ def _guard_offsets(context: Any) -> None:
     from torch.fx.experimental.symbolic_shapes import guard_int
 
     graph = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    caches = [context.get_local(name) for name in ("k_cache", "v_cache")]
-    pools = [cache.as_fake().untyped_storage() for cache in caches]
-    inputs = [
-        x
-        for x in graph.graphargs
-        if isinstance(x.fake_tensor, torch.Tensor) and x.fake_tensor.untyped_storage() in pools
-    ]
+    caches = [context.get_local(name).as_fake() for name in ("k_cache", "v_cache")]
+    pools = [cache.untyped_storage() for cache in caches]
+    inputs = [node.meta["grapharg"] for node in graph.root_tracer.graph.find_nodes(op="placeholder")]
+    inputs = [x for x in inputs if isinstance(x.fake_tensor, torch.Tensor) and x.fake_tensor.untyped_storage() in pools]
     overlapping = torch._C._dynamo.guards.compute_overlapping_tensors([x.example for x in inputs], symbolic=False)
     # Only Inductor counts a view that the graph takes from wherever its input starts.
-    takes_views = any(cache.as_proxy().node.op != "placeholder" for cache in caches)
+    takes_views = not {*map(id, caches)} <= {id(x.fake_tensor) for x in inputs}
     keeps_offsets = takes_views and getattr(graph.compiler_fn, "_compiler_name", None) != "inductor"
     for at, each in enumerate(inputs):
         x = each.fake_tensor

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import attnhub
 from tests.support.helpers import DEVICE, exhaustive_unless
@@ -41,3 +42,16 @@ def test_each_layer_appends_to_its_own_cache(layout, backend, dynamic):
         assert torch.equal(compiled(q, new, *arguments_of(pool, at)), step(q, new, *arguments_of(expected, at)))
     assert torch.equal(pool, expected)
     assert backend != "inductor" or counts["unique_graphs"] - before == graphs
+
+
+def test_an_append_inside_a_checkpoint_is_guarded_too():
+    def step(q, layer):
+        return attnhub.kvcache_attention(q, layer[:, 0], layer[:, 1], cache_lengths=3, k_new=q, v_new=q)
+
+    compiled = torch.compile(lambda *x: checkpoint(step, *x, use_reentrant=False), backend="aot_eager", fullgraph=True)
+    q, pool = torch.randn(2, 1, 2, 16), torch.randn(2, 2, 2, 8, 2, 16)
+    expected = pool.clone()
+    with torch.no_grad():
+        for layer, other in zip(pool, expected, strict=True):
+            assert torch.equal(compiled(q, layer), step(q, other))
+    assert torch.equal(pool, expected)
