@@ -1,6 +1,7 @@
 """Tile shapes by GPU family, from configs/tiles.toml."""
 
 import functools
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
@@ -46,6 +47,12 @@ def _check(tile: Tile) -> Tile:
 CheckedTile = Annotated[Tile, AfterValidator(_check)]
 
 
+def backward_flaw(dq: Tile, others: Iterable[Tile | None]) -> str | None:
+    if any(tile and tile.queries > dq.queries for tile in others):
+        return "no backward tile may have more queries than dq's, which pads the statistics that it reads"
+    return None
+
+
 class Tiles(Data):
     dim: int
     when: frozenset[Trait] = frozenset()
@@ -73,10 +80,8 @@ class Tiles(Data):
 
     @model_validator(mode="after")
     def _dq_has_the_most_queries(self) -> Self:
-        if any(tile and tile.queries > self.dq.queries for tile in (self.dkv, self.dv, self.bias)):
-            raise ValueError(
-                "no backward tile may have more queries than dq's, which pads the statistics that it reads"
-            )
+        if flaw := backward_flaw(self.dq, (self.dkv, self.dv, self.bias)):
+            raise ValueError(flaw)
         return self
 
 

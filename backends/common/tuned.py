@@ -16,7 +16,7 @@ from attnhub.registry.schema import Data, Gpu
 from attnhub.registry.vocabulary import CACHE_FEATURES, GRADIENT_FEATURES, Feature, features_of
 from attnhub.registry.workloads import Workload
 
-from .tiles import CheckedTile, Family, Tile, families, family_of, shortness
+from .tiles import CheckedTile, Family, Tile, backward_flaw, families, family_of, shortness
 
 Kernel = Literal["forward", "dq", "dkv", "dv", "bias", "decode"]
 Short = Literal["neither", "keys", "queries", "both"]  # in the order of `shortness`
@@ -67,8 +67,8 @@ def flaw_of(kind: Kind, tiles: TileSet) -> str | None:
     needed = {"decode"} if kind.cache else {"forward", "dq", "dkv", "bias"}
     if tiles.keys() - ({"dv"} if not kind.cache else set()) != needed:
         return f"give tiles for {', '.join(sorted(needed))}"
-    if not kind.cache and any(tiles[name].queries > tiles["dq"].queries for name in tiles if name != "forward"):
-        return "no backward tile may have more queries than dq's, which pads the statistics that it reads"
+    if not kind.cache and (flaw := backward_flaw(tiles["dq"], (tiles["dkv"], tiles.get("dv"), tiles["bias"]))):
+        return flaw
     is_wide_float32 = kind.bits == 32 and max(kind.dim, kind.dim_v) > 128
     if is_wide_float32 and any(max(tile.queries, tile.keys) >= _WGMMA_ROWS for tile in tiles.values()):
         return f"above head dim 128, Triton miscompiles float32 tiles of {_WGMMA_ROWS} queries or keys"

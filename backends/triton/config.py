@@ -51,7 +51,7 @@ class Configs:
     def forward(self, problem: Problem) -> tuple[KernelConfig[Tile], int]:
         """The config, and the columns of the output in one program."""
         at = shortness(problem)
-        if problem.seq_q > _SMALL < problem.seq_k or self._has_few_blocks(problem):
+        if self._keeps_whole_tiles(problem):
             tile = self._tiles[at]["forward"]
         else:
             tile = _cut_down(problem, self._untuned[at]["forward"], owns_keys=False)
@@ -59,7 +59,7 @@ class Configs:
 
     def backward(self, problem: Problem) -> tuple[KernelConfig[Tile], KernelConfig[Tile], Tile | None]:
         """The configs for dQ and for dK and dV, and the tile for dV if that has a launch of its own."""
-        if problem.seq_q > _SMALL < problem.seq_k or self._has_few_blocks(problem):
+        if self._keeps_whole_tiles(problem):
             tiles = self._tiles[shortness(problem)]
             dq, dkv, dv = tiles["dq"], tiles["dkv"], tiles.get("dv")
         else:
@@ -69,7 +69,7 @@ class Configs:
         return self._by_queries(problem, dq), self._by_keys(problem, dkv), dv
 
     def bias_tile(self, problem: Problem) -> Tile:
-        if problem.seq_q > _SMALL < problem.seq_k or self._has_few_blocks(problem):
+        if self._keeps_whole_tiles(problem):
             return self._tiles[shortness(problem)]["bias"]
         tile = self._untuned[shortness(problem)]["bias"]
         return _cut_down(problem, tile, owns_keys=False)._replace(stages=tile.stages)
@@ -98,7 +98,10 @@ class Configs:
             splits = min(self.splits(tile, programs, queries * self._group), ceil_div(queries, tile.queries))
         return new_tuple(KernelConfig, (tile, splits, 0, False))
 
-    def _has_few_blocks(self, problem: Problem) -> bool:
+    def _keeps_whole_tiles(self, problem: Problem) -> bool:
+        """Only large batches of short sequences take tiles that are cut down."""
+        if problem.seq_q > _SMALL < problem.seq_k:
+            return True
         blocks = problem.batch * problem.heads * ceil_div(problem.seq_q, _SMALL) * ceil_div(problem.seq_k, _SMALL)
         return blocks < _MANY_BLOCKS * self._num_sms
 

@@ -198,9 +198,8 @@ def decode(prepared: Prepared, problem: Problem, tensors: CacheTensors) -> Forwa
     tree, tree_traits = (None, None) if tensors.tree_mask is None else _bind_tree(tensors.tree_mask)
     arguments = (
         *cache_arguments, q_rows, features, float8, tree, out_rows, own_lse, parts, fault_flags(q.is_cuda), seq_q,
-        new_tokens(tensors), problem.kv_heads, splits, batch, own_stride, prepared.group,
-        columns if problem.latent else prepared.width, columns, tile.queries, tile.keys, sort, prepared.rest,
-        problem.batch_invariant,
+        new_tokens(tensors), problem.kv_heads, splits, batch, own_stride, prepared.group, prepared.width, columns,
+        tile.queries, tile.keys, sort, prepared.rest, problem.batch_invariant,
     )  # fmt: skip
     programs = batch * ceil_div(seq_q * prepared.group, tile.queries) * splits * problem.kv_heads
     variant = cache_variant, q_layout, out_layout, feature_traits, scale_traits, tree_traits, splits > 1, columns, sort

@@ -22,8 +22,10 @@ class Prepared:
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)
-        rest = problem.dim - latent_columns(problem)
-        self.rest = None if not problem.latent else padded(rest) if rest > 0 else 0
+        self.rest: int | None = None  # the columns of a latent key that follow its first `width`
+        if problem.latent:
+            self.width = latent_columns(problem)
+            self.rest = padded(problem.dim - self.width) if problem.dim > self.width else 0
         self.group = problem.heads // problem.kv_heads
         self.is_packed, self.needs_lse = problem.call == "packed" or problem.packed_queries, problem.needs_lse
         self.appender = Appender(problem, self.layouts) if problem.appends else None
