@@ -129,6 +129,7 @@ class BackendSpec(Data):
     calls: tuple[CallKind, ...]
     dtypes: tuple[DType, ...]
     head_dim: Range
+    latent_dims: tuple[int, int] | None = None  # the widest keys and values of a latent cache, in place of its maximum
     features: tuple[Feature, ...] = ()
     tolerates: tuple[Tolerance, ...] = ()
     reads_neighbours: bool = False

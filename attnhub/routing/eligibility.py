@@ -8,8 +8,6 @@ from attnhub.call.problem import Problem, dtype_name
 from attnhub.registry.schema import BackendSpec, Defect, Limit, Range
 from attnhub.registry.vocabulary import GRADIENT_FEATURES, SIZES, Pass, Size, circumstances_of, features_of
 
-_LATENT_EXTRA = 64  # the channels by which latent keys may pass a backend's head dim, as MLA's 576 pass 512
-
 
 class Requirements:
     """A problem in the words of the capability files."""
@@ -37,10 +35,13 @@ def unsupported_reasons(
         yield f"does not support {problem.call} calls"
     if needs.dtype not in spec.dtypes:
         yield f"does not support {needs.dtype} (only {', '.join(spec.dtypes)})"
-    if problem.dim not in spec.head_dim and not (problem.latent and problem.dim - _LATENT_EXTRA in spec.head_dim):
-        yield f"does not support head dim {problem.dim} (only {spec.head_dim})"
-    if problem.dim_v != problem.dim and problem.dim_v not in spec.head_dim:
-        yield f"does not support value dim {problem.dim_v} (only {spec.head_dim})"
+    dims = dims_v = spec.head_dim
+    if problem.latent and spec.latent_dims:
+        dims, dims_v = (spec.head_dim.model_copy(update={"max": most}) for most in spec.latent_dims)
+    if problem.dim not in dims:
+        yield f"does not support head dim {problem.dim} (only {dims})"
+    if problem.dim_v not in dims_v and (problem.dim_v != problem.dim or problem.dim in dims):
+        yield f"does not support value dim {problem.dim_v} (only {dims_v})"
     for feature, words in needs.features.items():
         if feature not in spec.features and (pass_ == "backward" or feature not in GRADIENT_FEATURES):
             yield f"does not support {words}"

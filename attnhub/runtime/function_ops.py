@@ -140,7 +140,7 @@ def _summarize(*arguments: Any) -> Tensor:
         return mask.blocks
     if pkgutil.resolve_name("attnhub.backends.common.acceleration:triton_works")(mask.device):
         with torch.cuda.device(mask.device):
-            pkgutil.resolve_name("attnhub.backends.triton.summary:summarize")(mask)
+            pkgutil.resolve_name("attnhub.backends.functions.summary:summarize")(mask)
     else:
         pkgutil.resolve_name("attnhub.backends.chunked.summary:summarize")(mask)
     return mask.blocks

@@ -51,7 +51,7 @@ class Features(NamedTuple):
     mask_head: Any = None
     mask_query: Any = None
     mask_key: Any = None
-    # Users' functions, each with the plain tuple of what it captured. backends/triton/codegen.py makes both.
+    # Users' functions, each with the plain tuple of what it captured. backends/functions/codegen.py makes both.
     score_mod: Any = None
     score_values: Any = None
     mask_mod: Any = None

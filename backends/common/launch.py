@@ -51,17 +51,17 @@ class Launch(NamedTuple):
     kernel: Any
     arguments: tuple[Any, ...]
     tile: Tile | None
-    warps: int
+    options: dict[str, int]  # Triton's
 
     @property
     def key(self) -> Hashable:
         """Equal for the launches that share a binary."""
-        return direct_launch.build_key(self.kernel, self.arguments), self.tile, self.warps
+        return direct_launch.build_key(self.kernel, self.arguments), self.tile, *self.options.values()
 
     def build(self) -> Any:
         """Returns the compiled kernel, which Triton's disk cache now holds."""
         with building(self.kernel):
-            return self.kernel.warmup(*self.arguments, grid=(1,), **_options(self.tile, self.warps))
+            return self.kernel.warmup(*self.arguments, grid=(1,), **self.options)
 
 
 _listed: ContextVar[list[Launch] | None] = ContextVar("listed", default=None)
@@ -89,17 +89,21 @@ class Launcher:
 
     def launch(
         self, kernel: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...], device: int, variant: Hashable,
-        tile: Tile | None = None, warps: int = 4,
+        tile: Tile | None = None, warps: int = 4, overlaps: bool = False,
     ) -> None:  # fmt: skip
         """`variant` must cover what Triton specialises on, except for what is the same in all of this launcher's
-        launches of the kernel. tests/backends/test_variants.py checks that for every caller."""
+        launches of the kernel. tests/backends/test_variants.py checks that for every caller.
+
+        A launch that `overlaps` may start before the kernel ahead of it has ended, and waits for that by itself.
+        """
         key = kernel.fn, device, tile, variant
         if binary := self._binaries.get(key):
-            binary(grid, arguments, device)
-        elif (listed := _listed.get()) is not None:
-            listed.append(Launch(kernel, arguments, tile, warps))
-        elif compiled := _launch_through_triton(kernel, grid, arguments, tile, warps):
-            self._binaries[key] = direct_launch.binary_of(compiled) if _IS_DIRECT else _indirect(kernel, tile, warps)
+            return binary(grid, arguments, device)
+        options = _options(tile, warps) | ({"launch_pdl": True} if overlaps else {})
+        if (listed := _listed.get()) is not None:
+            listed.append(Launch(kernel, arguments, tile, options))
+        elif compiled := _launch_through_triton(kernel, grid, arguments, options):
+            self._binaries[key] = direct_launch.binary_of(compiled) if _IS_DIRECT else _indirect(kernel, options)
 
 
 def launcher_for(problem: Problem, fixed: Hashable = None) -> Launcher:
@@ -122,10 +126,9 @@ def _shared_launcher(kind: Hashable) -> Launcher:
 
 
 def _launch_through_triton(
-    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], tile: Tile | None, warps: int
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, int]
 ) -> Any:
     """Returns the compiled kernel, or None in the interpreter."""
-    options = _options(tile, warps)
     if not INTERPRETED:
         with building(kernel):
             return kernel[grid](*arguments, **options)
@@ -136,9 +139,8 @@ def _launch_through_triton(
     return None
 
 
-def _indirect(kernel: Any, tile: Tile | None, warps: int) -> direct_launch.Binary:
+def _indirect(kernel: Any, options: dict[str, int]) -> direct_launch.Binary:
     """For where every launch must go through Triton."""
-    options = _options(tile, warps)
     return lambda grid, arguments, device: kernel[grid](*arguments, **options)
 
 

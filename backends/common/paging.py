@@ -1,5 +1,6 @@
 """Addressing a dense or paged cache, and counting its keys."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ from attnhub.call.faults import Fault
 from attnhub.call.sizes import cache_capacity
 from attnhub.plugin import CacheTensors
 
-from .access import ALIGNMENTS, Layouts
+from .access import Layouts
 from .launch import constant, new_tuple
 
 OVERFLOW, PAGE_NUMBER = tl.constexpr(Fault.OVERFLOW.value), tl.constexpr(Fault.PAGE_NUMBER.value)
+_ALIGNMENTS = [constant(math.gcd(bits, 16)) for bits in range(16)]  # up to a whole load of FP8
 
 
 class Cache(NamedTuple):
@@ -48,7 +50,7 @@ def bind_cache(tensors: CacheTensors, layouts: Layouts) -> tuple[tuple[Any, ...]
         variant += (pages.table.data_ptr() & 15,)
     for x, layout in (k, layouts.k), (v, layouts.v):
         page, slot, head, column = x.stride()
-        alignment = ALIGNMENTS[(page | slot | head) & 7]
+        alignment = _ALIGNMENTS[(page | slot | head) & 15]
         caches.append(new_tuple(Cache, (x, page, slot, head, column, layout.width, alignment)))
         variant += (
             x.data_ptr() & 15, page & 15, slot & 15, head & 15, column & 15,
@@ -73,12 +75,12 @@ def new_tokens(tensors: CacheTensors) -> int:
 @triton.jit
 def has_bad_page(
     P: Pages, table_stride: tl.tensor, pages: tl.tensor, batch: tl.tensor, start: tl.tensor, end: tl.tensor,
-    BLOCK: tl.constexpr,
+    lanes: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Whether any position from `start` to `end` lies on a page that the cache does not have."""
-    highest, last = tl.zeros([BLOCK], tl.uint32), tl.where(start < end, tl.cdiv(end, P.size), 0)
-    for first in tl.range(start // P.size, last, BLOCK, num_stages=1):
-        entries = first + tl.arange(0, BLOCK)
+    """Whether any position from `start` to `end` lies on a page that the cache does not have. `lanes` is an arange."""
+    highest, last = (lanes * 0).to(tl.uint32), tl.where(start < end, tl.cdiv(end, P.size), 0)
+    for first in tl.range(start // P.size, last, lanes.shape[0], num_stages=1):
+        entries = first + lanes
         page = tl.load(P.table + tl.cast(batch, tl.int64) * table_stride + entries, mask=entries < last, other=0)
         highest = tl.maximum(highest, page.to(tl.uint32))  # a negative number becomes a huge one
     return (start < end) & (tl.max(highest, 0) >= tl.cast(pages, tl.uint32))
@@ -96,7 +98,7 @@ def find_slots(
 ) -> tuple[tl.tensor, ...]:
     """(page, slot) of each position. One lookup a key keeps the tile size free of the page size."""
     if P is None:
-        page, slot = tl.zeros_like(positions) + batch, positions
+        page, slot = positions * 0 + batch, positions
     else:
         page = tl.load(P.table + tl.cast(batch, tl.int64) * table_stride + positions // P.size, mask=live, other=0)
         slot = positions % P.size
@@ -104,9 +106,14 @@ def find_slots(
 
 
 @triton.jit
+def slot_offsets(C: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return page * C.page_stride + slot * C.slot_stride + tl.cast(head, tl.int64) * C.head_stride
+
+
+@triton.jit
 def slot_pointers(C: Cache, page: tl.tensor, slot: tl.tensor, head: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    offset = page * C.page_stride + slot * C.slot_stride + tl.cast(head, tl.int64) * C.head_stride
-    return C.pointer + tl.multiple_of(offset, C.alignment)[:, None] + columns.to(tl.int64) * C.column_stride
+    offset = tl.multiple_of(slot_offsets(C, page, slot, head), C.alignment)
+    return C.pointer + offset[:, None] + columns.to(tl.int64) * C.column_stride
 
 
 @triton.jit

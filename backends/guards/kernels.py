@@ -210,7 +210,8 @@ def cache_kernel(
             first = tl.maximum(tl.load(Starts + batch), first)
         if left is not None:
             first = tl.maximum(keys - queries - left, first)
-        has_no_page = has_bad_page(P, table_stride, pages, batch, tl.maximum(tl.minimum(first, held), 0), keys, BLOCK)
+        first = tl.maximum(tl.minimum(first, held), 0)
+        has_no_page = has_bad_page(P, table_stride, pages, batch, first, keys, tl.arange(0, BLOCK))
         report(Faults, PAGE_NUMBER, has_no_page)
         is_bad |= has_no_page
     tl.store(Checked + batch, tl.where(is_live, held, -1))

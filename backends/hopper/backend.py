@@ -10,9 +10,12 @@ from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
 from ..common.launch import INTERPRETED
 from ..common.preparing import PreparingBackend
+from ..functions.mask_tensors import MaskedPasses
 from ..support.layout import aligned, with_aligned_operands
 from . import wide_backward
 from .backward import backward
+from .cache import cache
+from .cache_config import CachePrepared
 from .compat import TESTED
 from .forward import forward
 from .prepared import Prepared
@@ -30,7 +33,16 @@ class Hopper(PreparingBackend):
         return Found(triton.__version__)
 
     def prepare(self, problem: Problem) -> Backend:
+        if problem.call == "cache":
+            return _CachePass(problem, self.num_sms)
+        return MaskedPasses(problem, self._passes, reads_bytes=False) if problem.mask_shape else self._passes(problem)
+
+    def _passes(self, problem: Problem) -> Backend:
         return _Passes(problem, self.num_sms)
+
+
+class _CachePass(CachePrepared, Backend):
+    cache = cache
 
 
 class _Passes(Prepared, Backend):

@@ -22,7 +22,7 @@ from ..common.visibility import live_keys
 from .compat import tma_add, view_as_block
 from .config import BACKWARD_ROWS
 from .descriptors import describe
-from .key_tiles import KEYS, Shared, first_visit, next_visit, producer, query_blocks, subtract_peaks, work_of
+from .key_tiles import KEYS, Shared, first_visit, next_visit, producer, query_blocks, work_of
 from .prepared import Prepared
 from .products import (
     FIRST,
@@ -51,8 +51,17 @@ from .rings import (
     wait_until_full,
     write_block,
 )
-from .schedule import UNSPECIALISED, Schedule, count_tiles, make_schedule, new_mailbox, receive_tile
-from .scores import Peaks, any_peaks, hide_queries_if_any, recompute_weights
+from .schedule import (
+    UNSPECIALISED,
+    Schedule,
+    block_at,
+    count_tiles,
+    is_partial,
+    make_schedule,
+    new_mailbox,
+    receive_tile,
+)
+from .scores import Peaks, any_peaks, hide_masked_if, hide_queries_if_any, recompute_weights, subtract_peaks
 from .workspace import postprocess, preprocess
 
 
@@ -116,7 +125,7 @@ def _consumer(
         key = work.key + 64 * ME
         key_start, key_end = live_keys(F, work.batch, work.keys.length)
         position = key + work.queries.length - work.keys.length
-        head, block, visits = first_visit(work, DETERMINISTIC)
+        head, visit, visits = first_visit(work, DETERMINISTIC)
         dk, dv = zero_acc(WIDTH), zero_acc(WIDTH)
         dots = start_product(acquire(sh.k, turn).slice(64 * ME, 64), acquire(sh.q, step).permute([1, 0]))
         dots = warpgroup_mma_wait(0, deps=[dots])
@@ -125,17 +134,20 @@ def _consumer(
         # Each stretch of elementwise work below runs beside one of this warpgroup's own products.
         for remaining in range(visits, 0, -1):
             own = head_of(F, work.batch, head, work.queries.length, work.keys.length)
-            dots = subtract_peaks(dots, F, own, P, work, blocks, block, key)
+            block, first = block_at(F, work.listed, visit), head * blocks + work.base_block
+            is_masked, row = is_partial(F, work.listed, visit), block * QUERIES
+            dots = subtract_peaks(dots, F, own, P, first * QUERIES, row, key, True)
             k, v = _peek_again(sh.k, turn), _peek_again(sh.v, turn)
             d_out = acquire(sh.d_out, step)
             d_weights = start_product(v.slice(64 * ME, 64), d_out.permute([1, 0]))
             lse = sh.lse.index(slot_of(sh.q, step)).load(PER_QUERY)[None, :]
-            weights, capped = recompute_weights(dots, lse, F, own, P, block * QUERIES, key, True)
+            weights, saved = recompute_weights(dots, lse, F, own, P, first * QUERIES, row, key, True)
+            weights = hide_masked_if(is_masked, weights, F, own, row, key, 0.0, True)
             first_live = 0 if F.key_start is None else key_start - key
-            weights = hide_queries_if_any(weights, F, first_live, key_end - key, position - block * QUERIES)
+            weights = hide_queries_if_any(weights, F, first_live, key_end - key, position - row)
 
             dv = start_accumulate(weights.to(d_out.dtype), d_out, dv)
-            weights = modify_scores_gradient(weights, F, capped)
+            weights = modify_scores_gradient(weights, F, saved)
             d_weights = warpgroup_mma_wait(1, deps=[d_weights])
             delta = sh.delta.index(slot_of(sh.q, step)).load(PER_QUERY)
             d_scores = (weights * (d_weights - delta[None, :])).to(d_out.dtype)
@@ -163,10 +175,10 @@ def _consumer(
                 publish(staging, step)
             else:
                 _stage_dq(staging.buffers, dq)
-                piece = (head * blocks + work.base_block + block) * 2 + ME
+                piece = (first + block) * 2 + ME
                 tma_add(sums_desc, [piece * staging.buffers.shape[0], 0], staging.buffers)
             dots = warpgroup_mma_wait(0, deps=[dots])  # left running into the next iteration, ptxas serialises all
-            head, block = next_visit(head, block, work, DETERMINISTIC)
+            head, visit = next_visit(head, visit, work, DETERMINISTIC)
             step += 1
 
         release(sh.v, turn)
@@ -187,11 +199,11 @@ def backward_kernel(
     dv_desc: tma.tensor_descriptor, sums_desc: tma.tensor_descriptor, Turns: gl.tensor, F: Features, peaks: gl.tensor,
     has_peaks: gl.tensor, q_blocks: gl.tensor, splits: gl.tensor,
     tile_map: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor,
-    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor,
+    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor, lists: gl.tuple,
 ) -> None:  # fmt: skip
     QUERIES: gl.constexpr = q_desc.block_shape[2]
     DETERMINISTIC: gl.constexpr = Turns is not None
-    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k)
+    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k, lists)
     P = Peaks(peaks, any_peaks(has_peaks))
     sh = Shared(
         new_ring(q_desc, 2, 2), new_ring(k_desc, 1, 2), new_ring(v_desc, 1, 2), new_ring(d_out_desc, 2, 2),
@@ -228,11 +240,12 @@ def backward_kernel(
 def backward(
     prepared: Prepared, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    q, k, v, config = tensors.q, tensors.k, tensors.v, prepared.configs.backward(problem)
+    q, k, v, config = tensors.q, tensors.k, tensors.v, prepared.configs.backward(problem, tensors)
     queries, _, width, _ = config.tile
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)
-    grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, True, workspace.counter(0))
+    tile = queries, BACKWARD_ROWS
+    grid, schedule = make_schedule(prepared, problem, tensors, bound, config, tile, True, workspace.counter(0))
     dk, dv = new_parts(k, config.splits, k.dtype), new_parts(v, config.splits, v.dtype)
     arguments = (
         describe(q, queries, width), describe(k, BACKWARD_ROWS, width), describe(v, BACKWARD_ROWS, width),

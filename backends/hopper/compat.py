@@ -12,7 +12,7 @@ from packaging.version import Version
 from triton._C.libtriton import ir
 from triton.experimental.gluon.language import _semantic as gluon_semantic
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 TESTED = ">=3.6,<3.10"
@@ -22,6 +22,8 @@ COPIES_OPERANDS = Version(triton.__version__).release >= (3, 9)
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+publish_copies = async_copy.mbarrier_arrive
 
 
 @builtin

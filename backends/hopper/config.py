@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attnhub.plugin import Problem
+from attnhub.plugin import Problem, Tensors
 
 from ..common.config import KernelConfig
 from ..common.launch import ceil_div, padded
@@ -71,7 +71,11 @@ class Configs:
         self._num_sms, self._group, self._widest = num_sms, group, max(dim, dim_v)
         self._costs = forward_tiles(dim, dim_v)
         self._tiles = list(self._costs)
+        if problem.block_mask or problem.score_mod:  # a third consumer would leave a function too few registers
+            del self._tiles[1:]
         self._is_plain = problem.left is None and problem.right is None and not (problem.softcap or problem.alibi)
+        # Most masks are causal too, so their tiles are taken to differ in length as those of a causal call do.
+        self._is_even = problem.right is None and not problem.block_mask
 
         self.is_wide = self._widest > 128  # then dQ has a kernel of its own
         if self.is_wide:
@@ -81,18 +85,18 @@ class Configs:
             tile = BackwardTile(128, 1, 64, 64) if self._widest <= 64 else BackwardTile(64, 1, 128, 128)
             self._l2_width = tile.chunk_width
         self._backward = {
-            members: KernelConfig(tile, group // members, 1 if problem.right is None else num_sms)
+            members: KernelConfig(tile, group // members, 1 if self._is_even else num_sms)
             for members in range(group, 0, -1)
             if group % members == 0
         }
-        self.wide_queries = KernelConfig(tile, 1, 1 if problem.right is None else 3 * num_sms)
+        self.wide_queries = KernelConfig(tile, 1, 1 if self._is_even else 3 * num_sms)
 
     def forward(self, problem: Problem) -> KernelConfig[ForwardTile]:
         tile, seq_q, seq_k = self._forward_tile(problem), problem.seq_q, problem.seq_k
         tiles = problem.batch * problem.heads * ceil_div(seq_q, tile.rows)
         is_short = tiles * ceil_div(seq_k, 128) <= _MOST_STATIC_BLOCKS * self._num_sms
-        may_be_static = is_short and problem.call == "dense" and not problem.key_range
-        if problem.right is None:
+        may_be_static = is_short and problem.call == "dense" and not (problem.key_range or problem.block_mask)
+        if self._is_even:
             return KernelConfig(tile, 1, 1, may_be_static and problem.left is None)
         kv_bytes = 2 * problem.tokens_k * problem.kv_heads * (problem.dim + problem.dim_v)
         if may_be_static and kv_bytes <= _MOST_STATIC_BYTES:
@@ -104,7 +108,7 @@ class Configs:
         if self._is_plain:
             return min(self._tiles, key=lambda tile: self._forward_cost(problem, tile))
         is_long = self._widest <= 64 and min(problem.seq_q, problem.seq_k) >= _LONG_WINDOW
-        return self._tiles[is_long and (problem.left is None or problem.left >= _LONG_WINDOW)]
+        return self._tiles[is_long and len(self._tiles) > 1 and (problem.left is None or problem.left >= _LONG_WINDOW)]
 
     def _forward_cost(self, problem: Problem, tile: ForwardTile) -> float:
         """The work of the busiest program, with its padding, which for 257 tokens can be more than half."""
@@ -117,12 +121,13 @@ class Configs:
             keys = problem.tokens_k // problem.batch + tile.keys // 2
         return ceil_div(blocks * problem.heads, self._num_sms) * rows * (per_key * keys + per_tile)
 
-    def backward(self, problem: Problem) -> KernelConfig[BackwardTile]:
+    def backward(self, problem: Problem, tensors: Tensors) -> KernelConfig[BackwardTile]:
         """For the kernel whose tiles are keys. Each split of a GQA group gets its own dK and dV, summed afterwards.
 
         That costs a pass over memory. It pays when Q, dO and dQ of the whole group overflow L2, or tiles are too few.
         """
-        return self._backward[1 if self._group == 1 else self._heads_per_tile(problem)]
+        has_own_lists = problem.block_mask and tensors.block_mask.blocks.shape[1] > 1  # a tile follows one list
+        return self._backward[1 if self._group == 1 or has_own_lists else self._heads_per_tile(problem)]
 
     def _heads_per_tile(self, problem: Problem) -> int:
         seq_q, left, width = problem.seq_q, problem.left, self._l2_width

@@ -3,16 +3,16 @@
 from attnhub.plugin import Problem
 
 from ..common.access import Layouts
-from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import family_of
+from ..functions.binder import binder_for
 from .config import Configs
 
 
 class Prepared:
     def __init__(self, problem: Problem, num_sms: int) -> None:
         self.configs = Configs(problem, num_sms)
-        self.features = FeatureBinder(problem, family_of("sm_90"))
+        self.features = binder_for(problem, family_of("sm_90"))
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.num_sms, self.group, self.width = num_sms, problem.heads // problem.kv_heads, padded(problem.dim)

@@ -74,6 +74,13 @@ def execute(INSTRUCTION: gl.constexpr) -> None:
 
 
 @gluon.jit
+def await_earlier_kernel() -> None:
+    """A kernel whose launch `overlaps` the one before must do this before it touches memory. The next may start."""
+    WAIT: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(WAIT, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def any_in_warp(flags: gl.tensor) -> gl.tensor:
     """Whether any of this warp's share of [64, 4] flags is set: a scalar that differs between warps.
 

@@ -25,10 +25,12 @@ def _new_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def ring_of(buffers: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def ring_of(
+    buffers: gl.shared_memory_descriptor, SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1
+) -> Ring:
     """Both barriers must be used. Triton gives an unused one's memory to another buffer, and when the kernel is
     preempted, the GPU writes the barrier's state back over that buffer."""
-    return Ring(buffers, _new_barriers(SLOTS, 1), _new_barriers(SLOTS, READERS))
+    return Ring(buffers, _new_barriers(SLOTS, WRITERS), _new_barriers(SLOTS, READERS))
 
 
 @gluon.jit

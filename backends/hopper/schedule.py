@@ -4,6 +4,7 @@ A dynamic schedule takes the numbers from an atomic counter. Each launch has its
 streams. Zeroing it takes a launch too, which a short forward pass saves by assigning its tiles statically.
 """
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ from triton.experimental.gluon import language as gl
 from attnhub.plugin import Problem, Tensors
 
 from ..common.config import KernelConfig
+from ..common.features import Features
 from ..common.launch import Pointer, ceil_div
+from ..functions.tile_lists import list_of, list_tiles
 from .prepared import Prepared
 from .rings import Ring, publish, release, ring_of, wait_until_free, wait_until_full
 
@@ -40,10 +43,11 @@ class Schedule(NamedTuple):
     offsets_k: Any
     seq_q: Any  # upper bounds, in a packed batch
     seq_k: Any
+    lists: Any  # the TileLists of a block mask, or None
 
 
 # Kernels take these one by one. Inside a tuple Triton would specialise on them, and build again for new lengths.
-UNSPECIALISED = Schedule._fields[1:]
+UNSPECIALISED = Schedule._fields[1:-1]
 
 
 @triton.jit
@@ -78,14 +82,15 @@ def tile_map_kernel(
 
 
 def make_schedule(
-    prepared: Prepared, problem: Problem, tensors: Tensors, config: KernelConfig[Any], rows: int, of_keys: bool = False,
-    counter: Pointer | None = None,
+    prepared: Prepared, problem: Problem, tensors: Tensors, bound: tuple[Features, Hashable], config: KernelConfig[Any],
+    tile: tuple[int, int], of_keys: bool = False, counter: Pointer | None = None,
 ) -> tuple[tuple[int, int, int], tuple[Any, ...]]:  # fmt: skip
-    """The grid and the fields of the Schedule, for tiles of `rows` queries or keys.
+    """The grid and the fields of the Schedule, for tiles of queries that visit keys, or the reverse.
 
+    `bound` is what `FeatureBinder.bind` gave, and `tile` the queries and keys of a visit.
     `counter` is a zeroed int32 that the launch may use up. It saves zeroing one.
     """
-    q, batch, group = tensors.q, problem.batch, prepared.group
+    q, batch, group, rows = tensors.q, problem.batch, prepared.group, tile[of_keys]
     if of_keys:
         offsets, seq, tokens = tensors.cu_seqlens_k, problem.seq_k, problem.tokens_k
         heads, group = problem.kv_heads * config.splits, group // config.splits
@@ -101,9 +106,10 @@ def make_schedule(
         tile_map = offsets.new_empty(size=(2 + 3 * most_blocks,))
         arguments = tile_map, offsets, batch, seq, rows, _MAP_BLOCK
         prepared.launcher.launch(tile_map_kernel, (batch, 1, 1), arguments, q.get_device(), rows)
+    lists = problem.block_mask and list_tiles(prepared.launcher, problem, tensors, *bound, tile, of_keys)
     fields = (
         tile_map, batch, heads, blocks, config.longest_first, group, tensors.cu_seqlens_q, tensors.cu_seqlens_k,
-        problem.seq_q, problem.seq_k,
+        problem.seq_q, problem.seq_k, lists,
     )  # fmt: skip
     return (min(prepared.num_sms, most_blocks * heads), 1, 1), fields
 
@@ -140,6 +146,36 @@ def locate_tile(
         batch, blocks = gl.load(entry), gl.load(entry + 2)
         head, rank = _split(tile - gl.load(entry + 1) * heads, heads, blocks, S.longest_first, INTERLEAVE)
     return batch, head, rank, blocks
+
+
+@gluon.jit
+def locate_firsts_first(S: Schedule, tile: gl.tensor) -> tuple[gl.tensor, ...]:
+    """`locate_tile` for a dense batch, where the first tile of every head comes before all the others.
+
+    Under a mask the first keys are those that most queries see, often by far, and a long tile must not start late.
+    """
+    heads = S.batches * S.heads
+    head, rank = _split(gl.maximum(tile - heads, 0), heads, gl.maximum(S.blocks - 1, 1), S.longest_first, 1)
+    head = gl.where(tile < heads, tile, head)
+    return head // S.heads, head % S.heads, gl.where(tile < heads, 0, rank + 1), S.blocks
+
+
+@gluon.jit
+def listed_visits(S: Schedule, batch: gl.tensor, head: gl.tensor, tile: gl.tensor) -> tuple[gl.tensor, ...]:
+    """A tile's list under a block mask, and how many blocks it visits."""
+    Listed = list_of(S.lists, batch, head, tile)
+    return Listed + 1, gl.maximum(gl.load(Listed), 1)
+
+
+@gluon.jit
+def block_at(F: Features, Listed: gl.tensor, visit: gl.tensor) -> gl.tensor:
+    """Without a block mask, visits are numbered by their blocks."""
+    return visit if F.mask_mod is None else gl.load(Listed + visit) >> 1
+
+
+@gluon.jit
+def is_partial(F: Features, Listed: gl.tensor, visit: gl.tensor) -> gl.tensor:
+    return gl.to_tensor(False) if F.mask_mod is None else gl.load(Listed + visit) & 1 != 0
 
 
 @gluon.jit

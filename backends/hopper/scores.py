@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from ..common.features import Features
 from ..common.scores import Head, modify_scores
 from ..common.softmax import weights_from
-from ..common.visibility import NOWHERE, hide_before, hide_from, key_bounds, key_window, query_window
+from ..common.visibility import NOWHERE, hide_before, hide_from, hide_masked, key_bounds, key_window, query_window
 from .products import column_numbers, fresh, row_numbers
 
 
@@ -27,7 +27,8 @@ def scores_of(
 class Peaks(NamedTuple):
     """See common/large_lse.py. `pointer` is None if no row can have one, as under a softcap.
 
-    Where they `exist`, a kernel replaces its dots by `scores_of(dots) - peaks`, in a branch that is seldom taken.
+    Where they `exist`, a kernel replaces its dots by `scores_of(dots) - peaks`, in a branch that is seldom taken. A
+    score function cannot be applied twice, so under one the branch comes after it.
     """
 
     pointer: Any
@@ -40,16 +41,51 @@ def any_peaks(HasPeaks: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _load_peaks(
+    x: gl.tensor, P: Peaks, head: Head, first: gl.tensor, q0: gl.tensor, KEYS_ARE_ROWS: gl.constexpr
+) -> gl.tensor:
+    queries = column_numbers(x) if KEYS_ARE_ROWS else row_numbers(x)
+    return gl.load(P.pointer + fresh(first + q0) + queries, mask=queries < head.length - q0, other=0.0)
+
+
+@gluon.jit
+def subtract_peaks(
+    dots: gl.tensor, F: Features, head: Head, P: Peaks, first: gl.tensor, q0: gl.tensor, k0: gl.tensor,
+    KEYS_ARE_ROWS: gl.constexpr = False,
+) -> gl.tensor:  # fmt: skip
+    """`first` is where the workspace has the head's first query."""
+    if P.pointer is not None and F.score_mod is None and P.exist:
+        dots = scores_of(dots, F, head, q0, k0, KEYS_ARE_ROWS)[0] - _load_peaks(dots, P, head, first, q0, KEYS_ARE_ROWS)
+    return dots
+
+
+@gluon.jit
 def recompute_weights(
-    dots: gl.tensor, lse: gl.tensor, F: Features, head: Head, P: Peaks, q0: gl.tensor, k0: gl.tensor,
+    dots: gl.tensor, lse: gl.tensor, F: Features, head: Head, P: Peaks, first: gl.tensor, q0: gl.tensor, k0: gl.tensor,
     KEYS_ARE_ROWS: gl.constexpr = False,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
-    """The weights, not yet masked, and the softcap's tanh."""
-    if P.pointer is not None and F.slopes is not None:  # ALiBi may have been applied with the peaks
+    """From what `subtract_peaks` gave: the weights, not yet masked, and what `modify_scores_gradient` needs."""
+    if P.pointer is not None and F.score_mod is None and F.slopes is not None:  # ALiBi may have come with the peaks
         slope = gl.where(P.exist, 0.0, head.slope)
         head = Head(head.batch, head.index, head.length, head.shift, slope, head.query_stream, head.key_stream)
-    scores, capped = scores_of(dots, F, head, q0, k0, KEYS_ARE_ROWS)
-    return weights_from(F, scores, lse), capped
+    scores, saved = scores_of(dots, F, head, q0, k0, KEYS_ARE_ROWS)
+    if P.pointer is not None and F.score_mod is not None and P.exist:
+        scores -= _load_peaks(scores, P, head, first, q0, KEYS_ARE_ROWS)
+    return weights_from(F, scores, lse), saved
+
+
+@gluon.jit
+def hide_masked_if(
+    is_partial: gl.tensor, x: gl.tensor, F: Features, head: Head, q0: gl.tensor, k0: gl.tensor, value: gl.tensor,
+    KEYS_ARE_ROWS: gl.constexpr = False,
+) -> gl.tensor:  # fmt: skip
+    if F.mask_mod is not None and is_partial:
+        # What a function makes of the tile's own indices would otherwise hold registers through all blocks.
+        if KEYS_ARE_ROWS:
+            x = hide_masked(x, F, head, q0, fresh(k0), column_numbers(x), row_numbers(x), value)
+        else:
+            x = hide_masked(x, F, head, fresh(q0), k0, row_numbers(x), column_numbers(x), value)
+    return x
 
 
 @gluon.jit
@@ -65,20 +101,22 @@ def hide_keys(
 
 
 @gluon.jit
-def hide_keys_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor) -> gl.tensor:
-    """`hide_keys` with zeros, behind a branch that skips a block in which all is visible."""
+def hide_keys_if_any(
+    x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor, value: gl.tensor
+) -> gl.tensor:
+    """`hide_keys`, behind a branch that skips a block in which all is visible."""
     full_start, full_end = key_window(F, diagonal + 63, diagonal)
     needs_mask = (end < x.shape[1]) | (full_start > 0) | (full_end < x.shape[1])
     if F.key_start is not None:
         needs_mask |= start > 0
     if needs_mask:
-        x = hide_keys(x, F, start, end, diagonal, 0.0)
+        x = hide_keys(x, F, start, end, diagonal, value)
     return x
 
 
 @gluon.jit
 def hide_queries_if_any(x: gl.tensor, F: Features, start: gl.tensor, end: gl.tensor, diagonal: gl.tensor) -> gl.tensor:
-    """The same for a (keys, queries) block, in which the key range is from row `start` to `end`."""
+    """The same with zeros for a (keys, queries) block, in which the key range is from row `start` to `end`."""
     full_start, full_end = query_window(F, diagonal + 63, diagonal)
     if (start > 0) | (end < 64) | (full_start > 0) | (full_end < x.shape[1]):
         rows = row_numbers(x)

@@ -23,7 +23,7 @@ def backward(
     prepared: Prepared, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
     q, k, v = tensors.q, tensors.k, tensors.v
-    config, launch, device = prepared.configs.backward(problem), prepared.launcher.launch, q.get_device()
+    config, launch, device = prepared.configs.backward(problem, tensors), prepared.launcher.launch, q.get_device()
     _, chunks, width, value_width = config.tile
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)
@@ -33,19 +33,19 @@ def backward(
     shared = features, workspace.peaks, workspace.has_peaks, workspace.blocks
 
     dq = new_like(q)
-    dq_config = prepared.configs.wide_queries
-    grid, schedule = make_schedule(prepared, problem, tensors, dq_config, BACKWARD_ROWS, False, workspace.counter(0))
+    dq_config, counter = prepared.configs.wide_queries, workspace.counter(0)
+    grid, schedule = make_schedule(prepared, problem, tensors, bound, dq_config, (BACKWARD_ROWS, 64), False, counter)
     arguments = *operands, describe(dq, 64, width), workspace.statistics, *shared, *schedule, chunks
     launch(wide_queries_kernel, grid, arguments, device, variant)
 
     dk, dv = new_parts(k, config.splits, k.dtype), new_parts(v, config.splits, v.dtype)
     results = describe(dk, 64, width), describe(dv, 64, value_width // 2)
     descriptors = *operands, workspace.describe_statistics(), *results
-    # At 192 and 128, dK and dV fit the registers together, with no room for a softcap's derivative or a copy.
-    fit_together = value_width == 128 and problem.softcap is None and not COPIES_OPERANDS
+    # At 192 and 128, dK and dV fit the registers together, with no room for a derivative of the scores or a copy.
+    fit_together = value_width == 128 and not (problem.softcap or problem.score_mod or COPIES_OPERANDS)
     for wanted in (BOTH.value,) if fit_together else (DK.value, DV.value):
         counter = workspace.counter(wanted)
-        grid, schedule = make_schedule(prepared, problem, tensors, config, BACKWARD_ROWS, True, counter)
+        grid, schedule = make_schedule(prepared, problem, tensors, bound, config, (64, BACKWARD_ROWS), True, counter)
         arguments = *descriptors, *shared, config.splits, *schedule, chunks, wanted
         launch(wide_keys_kernel, grid, arguments, device, (variant, wanted))
     dk, dv = sum_splits(prepared.launcher, (dk, dv), (k, v), config.splits)

@@ -13,11 +13,11 @@ from ..common.features import Features
 from ..common.scores import head_of, modify_scores_gradient
 from ..common.visibility import live_keys
 from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
-from .key_tiles import Shared, first_visit, next_visit, producer, subtract_peaks, work_of
+from .key_tiles import Shared, first_visit, next_visit, producer, work_of
 from .products import FIRST, FREE_BARRIER, SECOND, acc_layout, pack, pair_arrive, pair_sync
 from .rings import first_step, new_blocks, new_ring, release, slot_of, wait_until_full
-from .schedule import UNSPECIALISED, Schedule, count_tiles, new_mailbox, receive_tile
-from .scores import Peaks, any_peaks, hide_queries_if_any, recompute_weights
+from .schedule import UNSPECIALISED, Schedule, block_at, count_tiles, is_partial, new_mailbox, receive_tile
+from .scores import Peaks, any_peaks, hide_masked_if, hide_queries_if_any, recompute_weights, subtract_peaks
 
 QUERIES = gl.constexpr(64)
 DK, DV, BOTH = gl.constexpr(1), gl.constexpr(2), gl.constexpr(3)  # what a launch computes
@@ -42,19 +42,20 @@ def _per_query(statistic: gl.shared_memory_descriptor, sh: Shared, step: gl.tens
 
 @gluon.jit
 def _weights(
-    dots: gl.tensor, step: gl.tensor, sh: Shared, F: Features, mine: Keys, head: gl.tensor, block: gl.tensor,
+    dots: gl.tensor, step: gl.tensor, sh: Shared, F: Features, mine: Keys, head: gl.tensor, visit: gl.tensor,
     WANTED: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """P. For dK it comes multiplied by the softcap's derivative."""
-    work = mine.work
+    """P. For dK it comes multiplied by the derivative of the scores."""
+    work, key = mine.work, mine.first
     own = head_of(F, work.batch, head, work.queries.length, work.keys.length)
-    dots = subtract_peaks(dots, F, own, mine.peaks, work, mine.q_blocks, block, mine.first)
-    lse = _per_query(sh.lse, sh, step)
-    weights, capped = recompute_weights(dots, lse, F, own, mine.peaks, block * QUERIES, mine.first, True)
-    gl.static_assert(F.cap_input is None or WANTED != BOTH)
+    row, first = block_at(F, work.listed, visit) * QUERIES, (head * mine.q_blocks + work.base_block) * QUERIES
+    dots = subtract_peaks(dots, F, own, mine.peaks, first, row, key, True)
+    weights, saved = recompute_weights(dots, _per_query(sh.lse, sh, step), F, own, mine.peaks, first, row, key, True)
+    gl.static_assert((F.cap_input is None and F.score_mod is None) or WANTED != BOTH)
     if WANTED == DK:
-        weights = modify_scores_gradient(weights, F, capped)
-    return hide_queries_if_any(weights, F, mine.first_live, mine.end_live, mine.position - block * QUERIES)
+        weights = modify_scores_gradient(weights, F, saved)
+    weights = hide_masked_if(is_partial(F, work.listed, visit), weights, F, own, row, key, 0.0, True)
+    return hide_queries_if_any(weights, F, mine.first_live, mine.end_live, mine.position - row)
 
 
 @gluon.constexpr_function
@@ -73,7 +74,7 @@ def _widen(packed: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _visit_for_dk(
     dk: gl.tuple, d_scores: gl.tensor, step: gl.tensor, sh: Shared, F: Features, mine: Keys, head: gl.tensor,
-    block: gl.tensor, ME: gl.constexpr,
+    visit: gl.tensor, ME: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     pair_sync(FREE_BARRIER + ME)  # the consumers take turns on the tensor cores
     if d_scores is not None:  # first, because the next load waits for this slot
@@ -85,7 +86,7 @@ def _visit_for_dk(
     d_weights = start_dots(sh.v, ME, sh.d_out, step)
     pair_arrive(FREE_BARRIER + 1 - ME)
 
-    weights = _weights(warpgroup_mma_wait(1, deps=[dots]), step, sh, F, mine, head, block, DK)
+    weights = _weights(warpgroup_mma_wait(1, deps=[dots]), step, sh, F, mine, head, visit, DK)
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     release(sh.d_out, step)
     return dk, pack(weights * (d_weights - _per_query(sh.delta, sh, step)), sh.q.buffers.dtype)
@@ -94,7 +95,7 @@ def _visit_for_dk(
 @gluon.jit
 def _visit_for_dv(
     dv: gl.tuple, last_weights: gl.tensor, step: gl.tensor, sh: Shared, F: Features, mine: Keys, head: gl.tensor,
-    block: gl.tensor, ME: gl.constexpr,
+    visit: gl.tensor, ME: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     pair_sync(FREE_BARRIER + ME)
     dots = start_dots(sh.k, ME, sh.q, step)
@@ -104,7 +105,7 @@ def _visit_for_dv(
     pair_arrive(FREE_BARRIER + 1 - ME)
 
     dots = warpgroup_mma_wait(0 if last_weights is None else 1, deps=[dots])
-    weights = _weights(dots, step, sh, F, mine, head, block, DV)
+    weights = _weights(dots, step, sh, F, mine, head, visit, DV)
     release(sh.q, step)
     if last_weights is not None:
         dv = await_sums(dv, 0)
@@ -115,7 +116,7 @@ def _visit_for_dv(
 @gluon.jit
 def _visit_for_both(
     dk: gl.tuple, dv: gl.tuple, d_scores: gl.tensor, step: gl.tensor, sh: Shared, F: Features, mine: Keys,
-    head: gl.tensor, block: gl.tensor, ME: gl.constexpr,
+    head: gl.tensor, visit: gl.tensor, ME: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """Products can use 208 registers: dK, dV, one block in float32 and one packed. So dS starts from the rounded P."""
     DTYPE: gl.constexpr = sh.q.buffers.dtype
@@ -126,7 +127,7 @@ def _visit_for_both(
     pair_arrive(FREE_BARRIER + 1 - ME)
 
     dots = warpgroup_mma_wait(0 if d_scores is None else len(dk), deps=[dots])
-    weights = _weights(dots, step, sh, F, mine, head, block, BOTH)
+    weights = _weights(dots, step, sh, F, mine, head, visit, BOTH)
     if d_scores is not None:
         dk = await_sums(dk, 0)
         release(sh.q, step - 1)
@@ -148,15 +149,15 @@ def _visit_for_both(
 @gluon.jit
 def _visit(
     dk: gl.tuple, dv: gl.tuple, left_over: gl.tensor, step: gl.tensor, sh: Shared, F: Features, mine: Keys,
-    head: gl.tensor, block: gl.tensor, ME: gl.constexpr, WANTED: gl.constexpr,
+    head: gl.tensor, visit: gl.tensor, ME: gl.constexpr, WANTED: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """`left_over` is the packed operand of the product that the last visit left, or None on a tile's first."""
     if WANTED == DK:
-        dk, packed = _visit_for_dk(dk, left_over, step, sh, F, mine, head, block, ME)
+        dk, packed = _visit_for_dk(dk, left_over, step, sh, F, mine, head, visit, ME)
     elif WANTED == DV:
-        dv, packed = _visit_for_dv(dv, left_over, step, sh, F, mine, head, block, ME)
+        dv, packed = _visit_for_dv(dv, left_over, step, sh, F, mine, head, visit, ME)
     else:
-        dk, dv, packed = _visit_for_both(dk, dv, left_over, step, sh, F, mine, head, block, ME)
+        dk, dv, packed = _visit_for_both(dk, dv, left_over, step, sh, F, mine, head, visit, ME)
     return dk, dv, packed
 
 
@@ -174,7 +175,7 @@ def _consumer(
         work = work_of(tile, S, F, QUERIES, False)
         key, own = work.key + 64 * ME, 2 * turn + ME
         key_start, key_end = live_keys(F, work.batch, work.keys.length)
-        head, block, visits = first_visit(work, False)
+        head, visit, visits = first_visit(work, False)
         wait_until_full(sh.k, own)
         if WANTED != DV:
             wait_until_full(sh.v, own)
@@ -183,11 +184,11 @@ def _consumer(
         mine = Keys(work, key, position, first_live, key_end - key, P, q_blocks)
 
         dk, dv = zero_chunks(sh.q), zero_chunks(sh.d_out)
-        dk, dv, left_over = _visit(dk, dv, None, step, sh, F, mine, head, block, ME, WANTED)
+        dk, dv, left_over = _visit(dk, dv, None, step, sh, F, mine, head, visit, ME, WANTED)
         for _ in range(visits - 1):
-            head, block = next_visit(head, block, work, False)
+            head, visit = next_visit(head, visit, work, False)
             step += 1
-            dk, dv, left_over = _visit(dk, dv, left_over, step, sh, F, mine, head, block, ME, WANTED)
+            dk, dv, left_over = _visit(dk, dv, left_over, step, sh, F, mine, head, visit, ME, WANTED)
         release(sh.k, own)
         if WANTED == DV:
             wait_until_full(sh.d_out, step)
@@ -217,14 +218,14 @@ def wide_keys_kernel(
     dv_desc: tma.tensor_descriptor, F: Features, peaks: gl.tensor, has_peaks: gl.tensor, q_blocks: gl.tensor,
     splits: gl.tensor,
     tile_map: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor,
-    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor,
+    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor, lists: gl.tuple,
     CHUNKS: gl.constexpr, WANTED: gl.constexpr,
 ) -> None:  # fmt: skip
     # At 256 the operands fill shared memory even with short rings, so the result leaves through the buffer of V.
     REUSE_INPUT_BUFFER: gl.constexpr = v_desc.block_shape[-1] == 256 and WANTED == DK
     SLOTS: gl.constexpr = 2 if v_desc.block_shape[-1] == 256 else 3
     LOADS_V: gl.constexpr = WANTED != DV
-    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k)
+    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k, lists)
     P = Peaks(peaks, any_peaks(has_peaks))
     k_ring = new_ring(k_desc, 2, 1, CHUNKS)
     sh = Shared(

@@ -12,8 +12,17 @@ from .chunks import await_sums, start_dots, start_sums, write_sums, zero_chunks
 from .forward import Work, work_of
 from .products import FIRST, FREE_BARRIER, SECOND, acc_layout, pack, pair_arrive, pair_sync
 from .rings import fill, first_step, new_blocks, new_ring, release, wait_until_full
-from .schedule import UNSPECIALISED, Schedule, count_tiles, new_mailbox, next_dynamic_tile, receive_tile
-from .scores import Peaks, any_peaks, hide_keys_if_any, recompute_weights, scores_of
+from .schedule import (
+    UNSPECIALISED,
+    Schedule,
+    block_at,
+    count_tiles,
+    is_partial,
+    new_mailbox,
+    next_dynamic_tile,
+    receive_tile,
+)
+from .scores import Peaks, any_peaks, hide_keys_if_any, hide_masked_if, recompute_weights, subtract_peaks
 from .workspace import first_block_of
 
 KEYS = gl.constexpr(64)
@@ -32,7 +41,7 @@ class Queries(NamedTuple):
 
     lse: Any
     delta: Any
-    peaks: Any
+    workspace: Any  # where it has the head's first query
     first: Any
     head: Any
 
@@ -47,13 +56,14 @@ def _producer(
     while tile < count_tiles(S, S.offsets_q):
         work = work_of(tile, S, F, rings)
         kv_head = work.head // S.group
-        for block in range(work.last_block, work.first_block - 1, -1):
+        for visit in range(work.last_visit, work.first_visit - 1, -1):
+            block = block_at(F, work.listed, visit)
             fill(rings.k, step, k_desc, work.keys, kv_head, block * KEYS)
-            if block == work.last_block:
+            if visit == work.last_visit:
                 for i in gl.static_range(2):
                     fill(rings.q, 2 * turn + i, q_desc, work.queries, work.head, work.row + 64 * i)
             fill(rings.v, step, v_desc, work.keys, kv_head, block * KEYS)
-            if block == work.last_block:
+            if visit == work.last_visit:
                 for i in gl.static_range(2):
                     fill(rings.d_out, 2 * turn + i, d_out_desc, work.queries, work.head, work.row + 64 * i)
             step += 1
@@ -64,7 +74,7 @@ def _producer(
 @gluon.jit
 def _key_block(
     dq: gl.tuple, d_scores: gl.tensor, step: gl.tensor, rings: Rings, F: Features, P: Peaks, work: Work,
-    mine: Queries, key: gl.tensor, ME: gl.constexpr,
+    mine: Queries, visit: gl.tensor, ME: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
     """dS of one block of keys, together with dS @ K of the block before it, if `d_scores` has one."""
     pair_sync(FREE_BARRIER + ME)  # the consumers take turns on the tensor cores
@@ -77,12 +87,12 @@ def _key_block(
     d_weights = start_dots(rings.d_out, ME, rings.v, step)
     pair_arrive(FREE_BARRIER + 1 - ME)
 
-    dots = warpgroup_mma_wait(1, deps=[dots])
-    if P.pointer is not None and P.exist:
-        dots = scores_of(dots, F, mine.head, mine.first, key)[0] - mine.peaks[:, None]
-    weights, capped = recompute_weights(dots, mine.lse[:, None], F, mine.head, P, mine.first, key)
-    weights, diagonal = modify_scores_gradient(weights, F, capped), mine.head.shift + mine.first - key
-    weights = hide_keys_if_any(weights, F, work.key_start - key, work.key_end - key, diagonal)
+    key = block_at(F, work.listed, visit) * KEYS
+    dots = subtract_peaks(warpgroup_mma_wait(1, deps=[dots]), F, mine.head, P, mine.workspace, mine.first, key)
+    weights, saved = recompute_weights(dots, mine.lse[:, None], F, mine.head, P, mine.workspace, mine.first, key)
+    weights, diagonal = modify_scores_gradient(weights, F, saved), mine.head.shift + mine.first - key
+    weights = hide_masked_if(is_partial(F, work.listed, visit), weights, F, mine.head, mine.first, key, 0.0)
+    weights = hide_keys_if_any(weights, F, work.key_start - key, work.key_end - key, diagonal, 0.0)
 
     d_weights = warpgroup_mma_wait(0, deps=[d_weights])
     release(rings.v, step)
@@ -103,19 +113,19 @@ def _consumer(
         work = work_of(tile, S, F, rings)
         row, own = work.row + 64 * ME, 2 * turn + ME
         rows = row + gl.arange(0, 64, gl.SliceLayout(1, acc_layout(KEYS)))
-        at = (work.head * q_blocks + first_block_of(S.offsets_q, work.batch, S.seq_q, 64)) * 64 + rows
+        first = (work.head * q_blocks + first_block_of(S.offsets_q, work.batch, S.seq_q, 64)) * 64
+        at = first + rows
         lse = gl.load(Statistics + at, mask=rows < work.queries.length, other=0.0)
         delta = gl.load(Statistics + S.heads * q_blocks * 64 + at, mask=rows < work.queries.length, other=0.0)
         wait_until_full(rings.q, own)
         wait_until_full(rings.d_out, own)
         head = head_of(F, work.batch, work.head, work.queries.length, work.keys.length)
-        peaks = None if P.pointer is None else gl.load(P.pointer + at, mask=rows < work.queries.length, other=0.0)
-        mine = Queries(lse, delta, peaks, row, head)
+        mine = Queries(lse, delta, first, row, head)
 
-        dq, d_scores = _key_block(zero_chunks(rings.k), None, step, rings, F, P, work, mine, work.last_block * KEYS, ME)
-        for block in range(work.last_block - 1, work.first_block - 1, -1):
+        dq, d_scores = _key_block(zero_chunks(rings.k), None, step, rings, F, P, work, mine, work.last_visit, ME)
+        for visit in range(work.last_visit - 1, work.first_visit - 1, -1):
             step += 1
-            dq, d_scores = _key_block(dq, d_scores, step, rings, F, P, work, mine, block * KEYS, ME)
+            dq, d_scores = _key_block(dq, d_scores, step, rings, F, P, work, mine, visit, ME)
         dq = start_sums(d_scores, rings.k, step, dq)
         release(rings.q, own)
         if not REUSE_INPUT_BUFFER:
@@ -139,12 +149,12 @@ def wide_queries_kernel(
     d_out_desc: tma.tensor_descriptor, dq_desc: tma.tensor_descriptor, Statistics: gl.tensor, F: Features,
     peaks: gl.tensor, has_peaks: gl.tensor, q_blocks: gl.tensor,
     tile_map: gl.tensor, batches: gl.tensor, heads: gl.tensor, blocks: gl.tensor, longest_first: gl.tensor,
-    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor,
+    group: gl.tensor, offsets_q: gl.tensor, offsets_k: gl.tensor, seq_q: gl.tensor, seq_k: gl.tensor, lists: gl.tuple,
     CHUNKS: gl.constexpr,
 ) -> None:  # fmt: skip
     # At 256 the operands fill shared memory even with short rings, so dQ leaves through the buffer of dO.
     REUSE_INPUT_BUFFER: gl.constexpr = v_desc.block_shape[-1] == 256
-    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k)
+    S = Schedule(tile_map, batches, heads, blocks, longest_first, group, offsets_q, offsets_k, seq_q, seq_k, lists)
     P = Peaks(peaks, any_peaks(has_peaks))
     rings = Rings(
         new_ring(q_desc, 2, 1, CHUNKS), new_ring(k_desc, 2 if REUSE_INPUT_BUFFER else 3, 2, CHUNKS),

@@ -2,20 +2,18 @@
 
 import torch
 import triton
-from torch import Tensor
 
-from attnhub.call.problem import has_long_mask
-from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
+from attnhub.plugin import Backend, Found, Problem
 from attnhub.registry.targets import target_of
 
 from ..common import tuned
 from ..common.preparing import PreparingBackend
-from ..common.tiles import Family, family_of
+from ..common.tiles import family_of
 from ..common.toolchain import require_triton
+from ..functions.mask_tensors import MaskedPasses
 from .backward import backward
 from .decode import decode
 from .forward import forward
-from .mask_bits import BITS, pack
 from .prepared import Prepared
 
 
@@ -39,8 +37,12 @@ class TritonCuda(PreparingBackend):
         self.tuned = {}
 
     def prepare(self, problem: Problem) -> Backend:
-        may_skip_tiles = problem.mask_shape and not problem.batch_invariant  # that would depend on the call's size
-        return (_MaskedPasses if may_skip_tiles else _Passes)(problem, self.family, self.num_sms, self.tuned)
+        if problem.mask_shape and not problem.batch_invariant:  # which tiles it skips would depend on the call's size
+            return MaskedPasses(problem, self._passes, reads_bytes=True)
+        return self._passes(problem)
+
+    def _passes(self, problem: Problem) -> Backend:
+        return _Passes(problem, self.family, self.num_sms, self.tuned)
 
 
 class TritonRocm(TritonCuda):
@@ -51,29 +53,3 @@ class _Passes(Prepared, Backend):
     forward = forward
     backward = backward
     cache = decode
-
-
-class _MaskedPasses(Backend):
-    """The passes of a call with a mask tensor. A long one runs as a block mask."""
-
-    def __init__(self, problem: Problem, family: Family, num_sms: int, tiles: dict[tuned.Kind, tuned.TileSet]) -> None:
-        self._with_bytes = _Passes(problem, family, num_sms, tiles)
-        self._with_bits = _Passes(_with_bits(problem), family, num_sms, tiles)
-
-    def forward(self, problem: Problem, tensors: Tensors) -> Forward:
-        return forward(*self._call(problem, tensors, by_keys=False))
-
-    def backward(
-        self, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
-    ) -> Gradients:
-        return backward(*self._call(problem, tensors, by_keys=True), saved, d_out, d_lse)
-
-    def _call(self, problem: Problem, tensors: Tensors, by_keys: bool) -> tuple[Prepared, Problem, Tensors]:
-        if tensors.mask is None or not has_long_mask(problem):
-            return self._with_bytes, problem, tensors
-        bits = pack(self._with_bits.launcher, problem, tensors.mask, by_keys)
-        return self._with_bits, _with_bits(problem), tensors._replace(mask=None, block_mask=bits)
-
-
-def _with_bits(problem: Problem) -> Problem:
-    return problem._replace(mask_shape=None, block_mask=BITS)

@@ -27,9 +27,10 @@ from ..common.visibility import (
     visible_keys,
     visible_queries,
 )
+from ..functions.binder import with_gradients
+from ..functions.tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
 from ..support.captured import finish_gradients, new_gradients
 from .bias_gradient import bias_gradient
-from .functions import with_gradients
 from .gradient_steps import (
     Statistics,
     load_peaks,
@@ -40,7 +41,6 @@ from .gradient_steps import (
     store_statistics,
 )
 from .prepared import Prepared
-from .tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
 
 
 @triton.jit

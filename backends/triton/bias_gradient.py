@@ -20,10 +20,10 @@ from ..common.large_lse import subtract_peaks
 from ..common.launch import ceil_div
 from ..common.scores import head_of, load_bias, modify_scores, score_mod_gradient
 from ..common.softmax import weights_from
+from ..common.split_kv import share_of
 from ..common.visibility import hide_keys, hide_masked, key_bounds, live_span, load_keys, visible_keys
 from .gradient_steps import Statistics, load_peaks, load_statistics, score_gradients
 from .prepared import Prepared
-from .split_kv import share_of
 
 
 @triton.jit

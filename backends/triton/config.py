@@ -7,10 +7,10 @@ from attnhub.plugin import Problem
 
 from ..common.config import KernelConfig
 from ..common.launch import ceil_div, new_tuple, padded
+from ..common.split_kv import MAX_SPLITS
 from ..common.tiles import FEW_KEYS, FEW_QUERIES, Family, Tile, Tiles, shortness
 from ..common.tuned import Kind, TileSet, kind_of
 
-MAX_SPLITS = 128
 MIN_SPLIT_KEYS = 256
 _SHORT_CACHE, _LONG_CACHE = 1024, 4096  # keys
 

@@ -34,11 +34,11 @@ from ..common.paging import (
 )
 from ..common.scores import head_of, modify_scores
 from ..common.softmax import lowest_score, softmax_step, softmax_totals
+from ..common.split_kv import merge, new_output_parts, share_of, store_part
 from ..common.visibility import anchored, hide_keys, live_keys, visible_keys
 from ..support.cache import with_latent_defaults
 from .config import MIN_SPLIT_KEYS
 from .prepared import Prepared
-from .split_kv import merge, new_output_parts, share_of, store_part
 
 _MIN_SPLIT_KEYS = tl.constexpr(MIN_SPLIT_KEYS)
 SORT_GROUP = tl.constexpr(64)
@@ -139,7 +139,8 @@ def decode_kernel(
     if K.pointer.dtype.element_ty == BYTE:
         k_scale, v_scale = load_scales(Q8, batch, kv_head)
     if P is not None:  # checked apart from the loop, which then pays nothing for it
-        has_no_page = has_bad_page(P, table_stride, pages, batch, tl.maximum(start, visible.start), end, 256)
+        first = tl.maximum(start, visible.start)
+        has_no_page = has_bad_page(P, table_stride, pages, batch, first, end, tl.arange(0, 256))
         report(Faults, PAGE_NUMBER, has_no_page)
         is_bad, end = is_bad | has_no_page, tl.where(has_no_page, 0, end)
     out, row_sum = tl.zeros([BQ, DV], tl.float32), tl.zeros([BQ], tl.float32)

@@ -22,10 +22,10 @@ from ..common.features import Features
 from ..common.launch import ceil_div, new_tuple
 from ..common.scores import apply_dropout, head_of, load_bias, load_mask, modify_scores
 from ..common.softmax import lowest_score, softmax_step, softmax_totals
+from ..common.split_kv import merge, new_output_parts, store_part
 from ..common.visibility import anchored, hide_keys, hide_masked, live_span, load_keys, visible_keys
+from ..functions.tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
 from .prepared import Prepared
-from .split_kv import merge, new_output_parts, store_part
-from .tile_lists import TileLists, entry_at, list_of, list_tiles, steps_of
 
 
 @triton.jit(do_not_specialize=["max_seqlen_q", "max_seqlen_k", "heads", "group", "lse_stride", "splits"])

@@ -4,12 +4,11 @@ from attnhub.plugin import Problem
 
 from ..common.access import Layouts
 from ..common.append import Appender
-from ..common.features import FeatureBinder
 from ..common.launch import launcher_for, padded
 from ..common.tiles import Family
 from ..common.tuned import Kind, TileSet
+from ..functions.binder import binder_for
 from .config import Configs, InvariantConfigs, latent_columns
-from .functions import FunctionBinder
 
 
 class Prepared:
@@ -18,7 +17,7 @@ class Prepared:
         # Like dropout, a function needs registers for each score, so it takes the tiles that leave room for those.
         configs = InvariantConfigs if problem.batch_invariant else Configs
         self.configs = configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms, tuned)
-        self.features = (FunctionBinder if has_functions else FeatureBinder)(problem, family)
+        self.features = binder_for(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
         self.width, self.value_width = padded(problem.dim), padded(problem.dim_v)

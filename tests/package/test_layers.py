@@ -17,7 +17,8 @@ MAY_IMPORT = {layer: set(HUB[: at + 1]) for at, layer in enumerate(HUB)} | {
     f"backends.{folder}": {*HUB[:4], *(f"backends.{name}" for name in (folder, *below))}
     for folder, below in {
         "support": [], "chunked": ["support"], "common": ["support"], "guards": ["support", "common"],
-        "triton": ["support", "common"], "hopper": ["support", "common"], "adapters": ["support", "common", "chunked"],
+        "functions": ["support", "common"], "triton": ["support", "common", "functions"],
+        "hopper": ["support", "common", "functions"], "adapters": ["support", "common", "chunked"],
     }.items()
 }  # fmt: skip
 MAY_IMPORT["tuning"] |= {"backends.common", "backends.triton"}  # it exists for our own kernels

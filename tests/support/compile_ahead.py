@@ -214,7 +214,7 @@ def try_toolchain(architecture):
 
 def build_summary(architecture, case):
     """The resources of the kernel that prepares the case's block mask."""
-    from attnhub.backends.triton.summary import summarize
+    from attnhub.backends.functions.summary import summarize
 
     with compiling_for(architecture) as built:
         summarize(_inputs(case).keywords["mask"])

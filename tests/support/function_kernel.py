@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from attnhub.backends.common.launch import Launcher
-from attnhub.backends.triton.codegen import score_function, values_of
+from attnhub.backends.functions.codegen import score_function, values_of
 
 
 @triton.jit

@@ -21,8 +21,8 @@ from attnhub.functions.derivatives import with_derivatives
 from attnhub.functions.program import INPUTS, Function, Program, parse
 
 from ..common import scores
-from . import function_steps, mask_bits
-from .function_steps import encode, reciprocal
+from . import mask_bits, steps
+from .steps import encode, reciprocal
 
 _TYPES = {"bool": "tl.int1", "int": "tl.int32", "long": "tl.int64", "float": "tl.float32"}
 _SIGNS = {
@@ -151,7 +151,7 @@ class _Writer:
 
 @functools.cache
 def _library_source() -> str:
-    return "".join(map(inspect.getsource, (function_steps, mask_bits, scores)))
+    return "".join(map(inspect.getsource, (steps, mask_bits, scores)))
 
 
 def _compiled(parameters: str, lines: Sequence[str]) -> Any:
@@ -160,6 +160,6 @@ def _compiled(parameters: str, lines: Sequence[str]) -> Any:
     source = f"@triton.jit\ndef {name}({parameters}):\n" + "".join(f"    {x}\n" for x in lines)
     file = f"attnhub-{name}"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where Triton reads it
-    scope = {"triton": triton, "tl": tl, "steps": function_steps, "mask_bits": mask_bits, "__name__": __name__}
+    scope = {"triton": triton, "tl": tl, "steps": steps, "mask_bits": mask_bits, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     return tl.constexpr(scope[name])

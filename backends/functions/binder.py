@@ -35,6 +35,10 @@ class FunctionBinder(FeatureBinder):
         return features, (variant, _tensor_traits(of_score or ()), _tensor_traits(of_mask or ()))
 
 
+def binder_for(problem: Problem, family: Family) -> FeatureBinder:
+    return (FunctionBinder if problem.score_mod or problem.block_mask else FeatureBinder)(problem, family)
+
+
 def with_gradients(features: Features, tensors: Tensors, gradients: Sequence[Tensor | None]) -> Features:
     return features._replace(score_values=values_of(tensors.score_mod, gradients))
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from attnhub.plugin import Problem
 
-from ..common.access import Rows, Span, head_pointer
-from ..common.launch import Launcher, ceil_div
-from ..common.softmax import LOWEST
-from .config import MAX_SPLITS
+from .access import Rows, Span, head_pointer
+from .launch import Launcher, ceil_div
+from .softmax import LOWEST
+
+MAX_SPLITS = 128
 
 
 @triton.jit

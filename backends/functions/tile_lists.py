@@ -16,10 +16,9 @@ from attnhub.plugin import Problem, Tensors
 
 from ..common.features import Features
 from ..common.launch import Launcher, ceil_div
-from ..common.tiles import Tile
+from ..common.split_kv import share_of
 from ..common.visibility import Visible, visible_keys, visible_queries
-from .function_steps import decode, encode
-from .split_kv import share_of
+from .steps import decode, encode
 
 _BLOCK, _KEEPS, _HIDES = tl.constexpr(BLOCK), tl.constexpr(KEEPS), tl.constexpr(HIDES)
 _CHUNK = tl.constexpr(128)  # tiles that are sorted at once
@@ -86,17 +85,18 @@ def list_tiles_kernel(
         tl.store(Tiles + count + tl.cumsum(is_live, 0), entries, mask=is_live != 0)
         count += tl.sum(is_live)
     tl.store(Tiles, count)
+    tl.store(Tiles + 1, 1, mask=count == 0)  # a hidden tile, for the kernels that must visit one
 
 
 def list_tiles(
-    launcher: Launcher, problem: Problem, tensors: Tensors, features: Features, variant: Hashable, tile: Tile,
-    by_keys: bool = False,
+    launcher: Launcher, problem: Problem, tensors: Tensors, features: Features, variant: Hashable,
+    tile: tuple[int, ...], by_keys: bool = False,
 ) -> TileLists:  # fmt: skip
-    """`variant` covers the features."""
+    """`variant` covers the features, and `tile` starts with its queries and keys."""
     blocks, seq_q, seq_k = tensors.block_mask.blocks, problem.seq_q, problem.seq_k
     own_batches, heads, query_blocks, key_blocks = blocks.shape
     batches, plane = problem.batch if problem.key_range else own_batches, query_blocks * key_blocks
-    counts, sizes = (ceil_div(seq_q, tile.queries), ceil_div(seq_k, tile.keys)), (tile.queries, tile.keys)
+    counts, sizes = (ceil_div(seq_q, tile[0]), ceil_div(seq_k, tile[1])), tile[:2]
     (rows, columns), sizes = (counts[::-1], sizes[::-1]) if by_keys else (counts, sizes)
     entries = blocks.new_empty(size=(batches, heads, rows, 1 + columns), dtype=torch.int32)
     batch_stride, head_stride, row_stride, _ = entries.stride()

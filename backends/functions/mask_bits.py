@@ -18,7 +18,7 @@ from ..common.direct_launch import traits
 from ..common.launch import Launcher, ceil_div
 from ..common.scores import split_columns
 from ..support.layout import collapsed
-from .function_steps import decode, encode
+from .steps import decode, encode
 
 BITS = "bits"  # in place of a program's text, as a problem's `block_mask`
 _BLOCK, _KEEPS, _HIDES = tl.constexpr(BLOCK), tl.constexpr(KEEPS), tl.constexpr(HIDES)
@@ -67,10 +67,9 @@ def _read_tile(
     """Past the end, the last row and word repeat. That also broadcasts an axis."""
     fixed, per_thread = split_columns(columns)
     Bits += tl.minimum(rows, height.to(tl.int32) - 1)
-    words = tl.zeros([rows.shape[0], columns.shape[1]], tl.int32)
     for part in tl.static_range((columns.shape[1] + 31) // 32):
-        word = tl.load(Bits + tl.minimum(first // 32 + part, width // 32 - 1) * height)
-        words = tl.where(fixed >> 5 == part, word >> (first % 32 + per_thread), words)
+        word = tl.load(Bits + tl.minimum(first // 32 + part, width // 32 - 1) * height) >> (first % 32 + per_thread)
+        words = word if part == 0 else tl.where(fixed >> 5 == part, word, words)  # noqa: F821
     return words & (1 << (fixed & 31)) != 0
 
 

@@ -1,0 +1,1 @@
+"""Mask and score functions, for the portable kernels and the Hopper ones."""
