@@ -49,7 +49,7 @@ class Sample:
 
 def sample_truth(problem: Problem, call: Call, d_out: Tensor | None) -> Sample | None:
     """None where the truth would depend on a dropout or tree mask, or on a cache that the call changes."""
-    if problem.dropout_p or problem.appends or problem.packed_queries or problem.tree_mask or problem.is_empty:
+    if problem.dropout_p or problem.appends or problem.tree_mask or problem.is_empty:
         return None
     q, k, v = (x.detach() for x in call[:3])
     if call.keywords.get("layout") == "bhsd":
@@ -65,9 +65,10 @@ def sample_truth(problem: Problem, call: Call, d_out: Tensor | None) -> Sample |
     keys: _Index = (last, slice(None), slice(-1, None))
     if problem.call == "packed":
         last = int(call.keywords["cu_seqlens_q"].diff().argmax())
-        (start, end), key_span = (call.keywords[f"cu_seqlens_{side}"][last : last + 2].tolist() for side in "qk")
+        keys = (slice(*call.keywords["cu_seqlens_k"][last : last + 2].tolist()), slice(-1, None))
+    if problem.call == "packed" or problem.packed_queries:
+        start, end = call.keywords["cu_seqlens_q"][last : last + 2].tolist()
         queries, last_rows = (slice(start, end), heads), (slice(max(start, end - _ROWS), end), heads)
-        keys = (slice(*key_span), slice(-1, None))
     keywords = _keywords_of_sequence(problem, call.keywords, last, heads)
     k, v = (x[keys][None].double() if problem.page_size is None else x[:, :, -1:].double() for x in (k, v))
 

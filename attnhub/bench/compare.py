@@ -1,6 +1,8 @@
 """Measuring one call on several contenders: backend selections, and the baselines."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -11,8 +13,11 @@ from attnhub.api.explain import checked_call, function_for
 from attnhub.api.masks import block_mask
 from attnhub.bench import timing, work
 from attnhub.bench.accuracy import sample_truth
-from attnhub.bench.baselines import BASELINES, Attend
+from attnhub.bench.baselines import BASELINES
+from attnhub.bench.layers import graphed_walk, in_layers
+from attnhub.bench.peers import Attend, Settings
 from attnhub.call.errors import UnsupportedError, summarize
+from attnhub.call.problem import Problem
 from attnhub.registry.probing import installed
 from attnhub.registry.schema import Data
 from attnhub.registry.specs import fallback, registry
@@ -24,12 +29,13 @@ from attnhub.routing.history import REPEATS
 from attnhub.runtime.recording import record
 
 Mode = Literal["forward", "training"]
+INVARIANT = "auto-invariant"  # `auto` with batch_invariant=True, to show what that costs
 
 
 class Measurement(Data):
     backend: str
     mode: Mode  # training is forward plus backward
-    route: str | None = None  # the backends that ran, where `backend` leaves a choice
+    route: str | None = None  # the backends that ran, where `backend` leaves a choice, or a peer's fastest setting
     ms: float | None = None
     tflops: float | None = None
     gbps: float | None = None
@@ -58,46 +64,54 @@ def compare(call: Call, contenders: Iterable[str], mode: Mode, rounds: int) -> l
     d_out = torch.randn((*call.q.shape[:-1], problem.dim_v), dtype=problem.dtype, device=device) if leaves else None
     truth = sample_truth(problem, call, d_out)
     flops = work.forward_flops(problem, call) * (work.TRAINING_FACTOR if leaves else 1)
-    found: dict[str, Measurement] = {}
-    steps: dict[str, timing.Step] = {}
+    layers = in_layers(problem, unprepared)
+    found: dict[tuple[str, str], Measurement] = {}  # by contender and setting
+    steps: dict[tuple[str, str], timing.Step] = {}
     calls_per_step = 1
-    for name in contenders:
+    for name in dict.fromkeys(contenders):
         leaves_a_choice = name not in BASELINES and name not in registry().specs
         try:
-            attend = BASELINES[name](problem, unprepared) if name in BASELINES else _through_hub(name, call)
+            made = [_settings_of(name, problem, each) for each in layers]
+            for setting in made[0]:
 
-            def step(attend: Attend = attend) -> tuple[Tensor, tuple[Tensor, ...]]:
-                out = attend()
-                return out, torch.autograd.grad(out, leaves, d_out)[:3] if leaves else ()
+                def step(attend: Attend = made[0][setting]) -> tuple[Tensor, tuple[Tensor, ...]]:
+                    out = attend()
+                    return out, torch.autograd.grad(out, leaves, d_out)[:3] if leaves else ()
 
-            for _ in range(REPEATS - 1 if leaves_a_choice else 0):  # lets the route settle
-                step()
-            with record() as decisions:
-                results = step()
-            error = None if truth is None else truth.error(*results)
-            del results
-            peak = timing.peak_bytes(step, device)
-            with record() as captured:
-                steps[name], calls_per_step = timing.graphed(step, device) if problem.call == "cache" else (step, 1)
-            route = _route_of((captured or decisions)[0]) if leaves_a_choice else None
+                for _ in range(REPEATS - 1 if leaves_a_choice else 0):  # lets the route settle
+                    step()
+                with record() as decisions:
+                    results = step()
+                error = None if truth is None else truth.error(*results)
+                del results
+                peak = timing.peak_bytes(step, device)
+                with record() as captured:
+                    steps[name, setting], calls_per_step = (
+                        graphed_walk([each[setting] for each in made], device) if problem.call == "cache" else (step, 1)
+                    )
+                route = _route_of((captured or decisions)[-1]) if leaves_a_choice else setting or None
+                found[name, setting] = Measurement(
+                    backend=name, mode=mode, route=route, error=error, peak_mib=peak and peak / 2**20
+                )
         except Exception as failure:
             if isinstance(failure, torch.AcceleratorError):  # the GPU is lost to this process
                 raise
             reason = (
                 str(failure).splitlines()[-1].strip() if isinstance(failure, UnsupportedError) else summarize(failure)
             )
-            found[name] = Measurement(backend=name, mode=mode, skipped=reason)
-        else:
-            found[name] = Measurement(backend=name, mode=mode, route=route, error=error, peak_mib=peak and peak / 2**20)
-    for name, total in timing.race(steps, device, rounds).items():
+            found[name, ""] = Measurement(backend=name, mode=mode, skipped=reason)
+    for key, total in timing.race(steps, device, rounds).items():
         ms = total / calls_per_step
         speed = (
             {"gbps": work.cache_bytes(problem, call) / ms / 1e6}
             if problem.call == "cache"
             else {"tflops": flops / ms / 1e9}
         )
-        found[name] = found[name].model_copy(update={"ms": ms, **speed})
-    return list(found.values())
+        found[key] = found[key].model_copy(update={"ms": ms, **speed})
+    return [
+        min(settings, key=lambda each: each.ms or math.inf)
+        for _, settings in itertools.groupby(found.values(), lambda each: each.backend)
+    ]
 
 
 @contextlib.contextmanager
@@ -123,8 +137,15 @@ def _with_prepared_mask(call: Call) -> Call:
     return call._replace(keywords=keywords | {"mask": mask})
 
 
+def _settings_of(name: str, problem: Problem, call: Call) -> Settings:
+    made = BASELINES[name](problem, call) if name in BASELINES else _through_hub(name, _with_prepared_mask(call))
+    return made if isinstance(made, dict) else {"": made}
+
+
 def _through_hub(name: str, call: Call) -> Attend:
     q, k, v, keywords = call
+    if name == INVARIANT:
+        name, keywords = "auto", keywords | {"batch_invariant": True}
     function = function_for(keywords)
     keywords = keywords | {"backend": exactly(name) if name in registry().specs else name}
 

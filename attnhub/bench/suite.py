@@ -1,11 +1,12 @@
-"""The workloads of `attnhub bench`, which may name a mask function or a score function."""
+"""The workloads of `attnhub bench`, which may name a mask or score function, or mix a chunk into a decoding step."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 
 from attnhub.registry.workloads import Call, Workload
 
@@ -22,6 +23,7 @@ class BenchWorkload(Workload):
 
     mask_mod: MaskName | None = None
     score_mod: ScoreName | None = None
+    chunk: tuple[PositiveInt, PositiveInt] | None = None  # the queries and the keys of one more sequence
 
     @model_validator(mode="after")
     def _has_a_square_for_its_mask(self) -> Self:
@@ -29,16 +31,33 @@ class BenchWorkload(Workload):
             raise ValueError("mask_mod does not go with lengths, cache, seq_k or mask")
         return self
 
+    @model_validator(mode="after")
+    def _has_a_cache_for_its_chunk(self) -> Self:
+        if self.chunk and (not self.cache or self.chunk[0] > self.chunk[1]):
+            raise ValueError("chunk goes with cache, and is [queries, keys] with no more queries than keys")
+        return self
+
     def _make(self, device: torch.device) -> Call:
-        call, heads = super()._make(device), self.heads[0]
+        call, heads = self._mixed(*self.chunk, device) if self.chunk else super()._make(device), self.heads[0]
         if self.mask_mod:
-            call.keywords["mask"] = _mask_function(self.mask_mod, call.q.shape[1], heads, device)
+            call.keywords["mask"] = mask_function(self.mask_mod, call.q.shape[1], heads, device)
         if self.score_mod:
             call.keywords["score_mod"] = _score_function(self.score_mod, heads, device)
         return call
 
+    def _mixed(self, queries: int, keys: int, device: torch.device) -> Call:
+        assert self.cache
+        roomy = self.model_copy(update={"batch": self.batch + 1, "cache": max(self.cache, keys)})
+        call, counts = Workload._make(roomy, device), [self.seq or 1] * self.batch + [queries]
+        lengths = self._cache_keywords(self.cache, device)["cache_lengths"]
+        call.keywords["cache_lengths"] = torch.cat([lengths, lengths.new_tensor([keys])])
+        call.keywords["cu_seqlens_q"] = lengths.new_tensor([0, *itertools.accumulate(counts)])
+        call.keywords["max_seqlen_q"] = max(counts)
+        q = torch.randn(sum(counts), *call.q.shape[2:], generator=torch.Generator().manual_seed(1))
+        return call._replace(q=q.to(call.q))
 
-def _mask_function(name: MaskName, seq: int, heads: int, device: torch.device) -> Callable[..., Any]:
+
+def mask_function(name: MaskName, seq: int, heads: int, device: torch.device) -> Callable[..., Any]:
     tokens = torch.arange(seq, device=device)
     if name == "documents":  # ten causal ones, with these percentages of the row
         ends = torch.tensor([19, 3, 11, 1, 7, 23, 2, 13, 5, 16], device=device).cumsum(0) * seq // 100

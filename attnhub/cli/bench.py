@@ -7,7 +7,7 @@ import torch
 from typer import Argument, Option
 
 from attnhub.bench.baselines import BASELINES
-from attnhub.bench.compare import Measurement, Mode, available_backends, compare, measuring_on, worth_timing
+from attnhub.bench.compare import INVARIANT, Measurement, Mode, available_backends, compare, measuring_on, worth_timing
 from attnhub.bench.report import HEADINGS, table_rows
 from attnhub.bench.suite import BenchWorkload
 from attnhub.cli.output import (
@@ -26,12 +26,15 @@ from attnhub.registry.workloads import Workload, load_suite
 from attnhub.routing import destination
 from attnhub.routing.choice import parse
 
+_OTHERS = INVARIANT, *BASELINES  # the contenders that are no backend selection
+
 
 def bench(
     names: Annotated[list[str] | None, Argument(help="Workloads to run. The default is all of them.")] = None,
     workloads: Annotated[Path | None, Option(help="A TOML file of workloads, in place of the shipped suite.")] = None,
     backend: Annotated[
-        list[str] | None, Option(help=f"A backend selection, or one of {', '.join(BASELINES)}. Repeat it for each.")
+        list[str] | None,
+        Option(help=f"A backend selection, or one of {', '.join(_OTHERS)}. Repeat it for each."),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Turns that each contender takes.")] = 5,
     plot: Annotated[Path | None, Option(help="Draw the comparison into this file. Needs matplotlib.")] = None,
@@ -42,7 +45,7 @@ def bench(
     device = target.device
     assert device is not None
     suite = load_suite(workloads and user_path(workloads), device, names or [], BenchWorkload)
-    for text in set(backend or ()) - BASELINES.keys():
+    for text in set(backend or ()) - set(_OTHERS):
         parse(text)
     available = worth_timing(available_backends(device), device)
     baselines = [name for name in BASELINES if name.startswith("torch-") or name.removeprefix("direct-") in available]

@@ -1,8 +1,13 @@
 """The workloads that name a mask function or a score function."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
+from attnhub.bench import flex
 from attnhub.bench.compare import compare
 from attnhub.bench.suite import BenchWorkload
 from attnhub.registry.workloads import load_suite
@@ -27,11 +32,31 @@ def test_a_row_is_timed_and_checked(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["chosen-blocks", "temperature"])
 def test_flex_attention_gets_the_same_call(name):
-    ours, flex = compare(small(name, seq=1024).make(DEVICE), ["auto", "torch-flex"], "forward", rounds=1)
-    assert (ours.route, flex.skipped) == ("triton-cuda", None)
-    assert max(ours.error, flex.error) < 2**-6
+    ours, theirs = compare(small(name, seq=1024).make(DEVICE), ["auto", "torch-flex"], "forward", rounds=1)
+    assert (ours.route, theirs.skipped) == ("triton-cuda", None)
+    assert max(ours.error, theirs.error) < 2**-6
 
 
 def test_a_mask_function_needs_a_dense_call():
     with pytest.raises(ValueError, match="mask_mod does not go with lengths"):
         BenchWorkload(lengths=(5, 9), heads=(1, 1), dim=16, mask_mod="prefix")
+
+
+@pytest.mark.parametrize("block_keys", [64, 128])
+def test_a_flex_mask_made_in_parts_is_the_whole(block_keys, monkeypatch):
+    monkeypatch.setattr(flex, "_ROWS_AT_ONCE", 128)
+    keeps = small("prefix-lm").make(torch.device("cpu")).keywords["mask"]
+    found = flex.block_mask_in_parts(keeps, (1, 2, 300, 300), block_keys, torch.device("cpu"))
+    whole = create_block_mask(keeps, 1, 2, 300, 300, "cpu", (128, block_keys))
+    for ours, theirs in zip(found.as_tuple(), whole.as_tuple(), strict=True):
+        assert ours.equal(theirs) if isinstance(ours, torch.Tensor) else ours == theirs
+
+
+def test_the_masks_benchmark_compares_like_with_like(monkeypatch):
+    script, cpu = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "masks.py")), torch.device("cpu")
+    row = small("chosen-blocks", dim=16, dtype="float32")
+    found = script["plain_tensor"](row, cpu, rounds=1)
+    assert found["read_ms"] > 0 and found["training"]["difference"] < 1e-5
+    monkeypatch.setattr(torch, "compile", lambda function, dynamic: function)
+    found = script["preparing"](row, cpu, rounds=1, tokens=256)
+    assert found["attnhub"]["ms"] > 0 and found["flex"]["ms"] > 0
