@@ -75,7 +75,7 @@ def logits_of_generate(model: Any, prompts: list[list[int]], new_tokens: int) ->
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN would plan for each length
         result = model.generate(
             ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=new_tokens, do_sample=False,
-            eos_token_id=-1, pad_token_id=0, output_logits=True, return_dict_in_generate=True,
+            eos_token_id=None, pad_token_id=0, output_logits=True, return_dict_in_generate=True,
         )  # fmt: skip
     return torch.stack(result.logits, 1).float().cpu()
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import attnhub
 from attnhub.api.explain import checked_call
 from attnhub.bench import layers, timing, work
 from attnhub.bench.compare import INVARIANT, compare
@@ -97,9 +98,16 @@ def test_a_missing_package_is_a_skip(monkeypatch):
     assert [each.skipped.split(":")[0] for each in found] == ["ModuleNotFoundError"] * 3
 
 
-def test_the_invariant_contender_asks_for_invariance():
-    (found,) = compare(small("decode-small", dtype="float64"), [INVARIANT], "forward", rounds=1)
-    assert found.skipped is not None
+def test_the_invariant_contender_asks_for_invariance(monkeypatch):
+    asked = []
+
+    def attend(q, k, v, backend, batch_invariant=False, **keywords):
+        asked.append((backend, batch_invariant))
+        return attnhub.kvcache_attention(q, k, v, backend="sdpa-chunked", **keywords)
+
+    monkeypatch.setattr("attnhub.bench.compare.function_for", lambda keywords: attend)
+    compare(small("decode-small"), ["auto", INVARIANT], "forward", rounds=1)
+    assert set(asked) == {("auto", False), ("auto", True)}
 
 
 def test_a_mixed_row_packs_its_chunk_behind_the_steps():
