@@ -30,6 +30,7 @@ def attention(
     finite_padding: bool = False,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    allow_int8: bool = False,
     return_lse: bool | Literal["detached"] = False,
     layout: Literal["bshd", "bhsd"] = "bshd",
     backend: str | None = None,
@@ -56,6 +57,7 @@ def attention(
         finite_padding: Promises that hidden keys and values are finite, and hidden bias finite or -inf. Saves a copy.
         deterministic: Give bit-identical results on every run. None follows torch's global setting.
         batch_invariant: Give a token the same bits in any batch, and in any of the three calls.
+        allow_int8: Permits a backend that rounds to 8 bits, for inference, where that is faster. It is off by percents.
         return_lse: Also return the log-sum-exp of each row, with a gradient unless "detached".
         layout: "bhsd" takes and returns (B, H, S, D).
         backend: Restricts the choice, as in "fa3", "triton,auto" or "-sdpa-cudnn".
@@ -74,7 +76,10 @@ def attention(
     if mask is not None and type(mask) is BlockMask:
         mask, blocks = None, mask
     tensors = q, k, v, bias, sinks, alibi_slopes, mask, start, end, None, None, None, blocks, function
-    scalars = causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding, batch_invariant
+    scalars = (
+        causal, window, return_lse, scale, softcap, dropout_p, deterministic, finite_padding, batch_invariant,
+        allow_int8,
+    )  # fmt: skip
     results = attend("dense", tensors, scalars, (None, None, layout), backend)
     out = results[0] if layout == "bshd" else results[0].transpose(1, 2)
     return (out, results[1]) if return_lse else out

@@ -69,6 +69,7 @@ SCALARS = (
         "batch_invariant", ALL, scalars.flag, False,
         Feature("batch_invariant", "batch_invariant", "batch_invariant=True"), "bool",
     ),
+    Scalar("allow_int8", DENSE, scalars.flag, False, schema="bool"),
     Scalar("finite_cache", CACHE, scalars.flag, False),
     Scalar("rotary_interleaved", CACHE, scalars.flag, False),
 )  # fmt: skip

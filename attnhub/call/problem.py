@@ -66,6 +66,7 @@ class Problem(NamedTuple):
     cache_dtype: torch.dtype | None = None  # of an FP8 cache. Any other has `dtype`
     latent: bool = False  # v_cache is a view of the first channels of k_cache
     tree_mask: bool = False
+    allow_int8: bool = False
 
     @property
     def is_empty(self) -> bool:

@@ -32,6 +32,7 @@ def explain(
     mask: bool = False,
     key_range: bool = False,
     deterministic: bool = False,
+    allow_int8: Annotated[bool, Option(help="Permit 8-bit attention, in a dense call.")] = False,
     lse: Annotated[bool, Option(help="Return the LSE, with a gradient under --grad.")] = False,
     grad: Annotated[
         bool, Option("--grad", "--backward", help="Training: q, k, v, bias and sinks need gradients.")
@@ -57,6 +58,8 @@ def explain(
         raise ValueError("--grad does not go with --cache: a cache call is for inference")
     if finite_cache and not cache:
         raise ValueError("--finite-cache needs --cache")
+    if allow_int8 and (packed or cache):
+        raise ValueError("--allow-int8 does not go with --packed or --cache")
     workload = files.validate(fields, Workload, "the options")
     if packed:
         if batch > _MAX_PACKED or cache:
@@ -65,6 +68,8 @@ def explain(
     q, k, v, keywords = workload.make(torch.device("meta"))
     if cache:
         keywords["finite_cache"] = finite_cache
+    if allow_int8:
+        keywords["allow_int8"] = True
     for x in q, k, v, keywords.get("bias"), keywords.get("sinks"):
         if x is not None:
             x.requires_grad_(grad)

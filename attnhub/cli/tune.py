@@ -16,6 +16,7 @@ from attnhub.bench.progress import Progress
 from attnhub.bench.tuner import Fault, distinct, measure
 from attnhub.call.errors import summarize
 from attnhub.cli.output import JobsOption, progress_bar, say, unwinding_on_sigterm, user_path
+from attnhub.registry.specs import registry
 from attnhub.registry.targets import resolve
 from attnhub.registry.workloads import Workload, load_suite
 from attnhub.routing import destination, stored
@@ -62,7 +63,7 @@ def tune(
     # The files that a warning would be about are those being replaced.
     with warnings.catch_warnings(action="ignore", category=attnhub.RoutesWarning), unwinding_on_sigterm():
         allowed = [name for name in available_backends(device) if any(name in each.names for each in parse(backend))]
-        names = worth_timing(allowed, device)
+        names = worth_timing([name for name in allowed if not registry().specs[name].int8], device)
         if not names:
             raise ValueError(
                 f"--backend {backend!r} leaves nothing to measure here: `attnhub info` lists what is available"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnhub.api.masks import block_mask
 from attnhub.call.inputs import CallKind
-from attnhub.conformance import patterns
+from attnhub.conformance import extremes, patterns
 from attnhub.conformance.oracle import visibility
 
 
@@ -42,6 +42,7 @@ class Case:
     grad: bool = True
     strides: Literal["plain", "bhsd", "sliced", "expanded", "odd"] = "plain"
     shift: float = 0.0  # added to every score, through one channel of q and k
+    extreme: extremes.Name | None = None
     lead: int = 0  # tokens before the first offset
     tail: int = 0  # tokens past the last offset
     page_size: int | None = None
@@ -53,6 +54,7 @@ class Case:
     latent: bool = False
     tree: bool = False
     batch_invariant: bool = False
+    allow_int8: bool = False
     finite_cache: bool = False
     finite_padding: bool = False
     seed: int = 0
@@ -143,6 +145,10 @@ class Inputs:
         if case.shift:
             size = abs(case.shift / (case.scale or case.dim**-0.5)) ** 0.5
             q[..., 0], k[..., 0] = size, size if case.shift > 0 else -size
+        if case.extreme:
+            extremes.apply(case.extreme, q, k, v)
+        if case.allow_int8:
+            self.keywords["allow_int8"] = True
         self.keywords |= {"dropout_p": case.dropout_p, "deterministic": case.deterministic}
         self.keywords["finite_padding"] = case.finite_padding
         if packed:

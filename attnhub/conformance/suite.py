@@ -1,9 +1,11 @@
 """The cases that every backend faces. It must match the oracle on those its spec admits, and refuse the others."""
 
 from dataclasses import replace
+from typing import get_args
 
 import torch
 
+from attnhub.conformance import extremes
 from attnhub.conformance.case import Case
 from attnhub.registry.schema import BackendSpec
 
@@ -166,6 +168,22 @@ CASES: dict[str, Case] = {
     ),
 }  # fmt: skip
 
+# For a backend that rounds to 8 bits: the inputs on which such kernels give NaN or noise.
+_INFERENCE = Case(queries=(256,), heads=2, kv_heads=1, dim=128, grad=False, return_lse=False)
+INT8_CASES: dict[str, Case] = {
+    "int8": replace(_INFERENCE, queries=(70, 70), keys=(192, 192), heads=4, kv_heads=2),
+    **{name: replace(_INFERENCE, extreme=name) for name in get_args(extremes.Name)},
+    **{
+        f"{name}-float16": replace(_INFERENCE, extreme=name, dtype=torch.float16, queries=(150,), causal=True)
+        for name in ("zero-blocks", "huge-values", "largest-values", "huge-scores", "huge-keys", "key-offset")
+    },
+    "hidden-huge-scores": replace(_INFERENCE, extreme="hidden-huge-scores", queries=(150,), causal=True),
+    "tiny-scale": replace(_INFERENCE, queries=(150,), causal=True, scale=1e-9),
+    "peaked-whole-tiles": replace(_INFERENCE, scale=0.5),
+    "ragged-keys": replace(_INFERENCE, queries=(70,), keys=(4097,), heads=1, scale=0.01),
+    "longest-keys": replace(_INFERENCE, queries=(128,), keys=(2**17,), heads=1),
+}
+
 
 def cases_for(spec: BackendSpec) -> dict[str, Case]:
     """The common cases, and those at the edges of this spec: each dtype, and head dims in and out of range."""
@@ -183,6 +201,8 @@ def cases_for(spec: BackendSpec) -> dict[str, Case]:
         cases[f"dim-{dim}"] = Case(queries=(140,), heads=2, kv_heads=1, dim=dim, causal=True)
     cases["widest-float32"] = replace(cases[f"dim-{largest}"], queries=(50,), dtype=torch.float32)
     cases["decode-widest"] = replace(_STEP, dim=largest)
+    if spec.int8:
+        cases = {name: replace(case, allow_int8=case.call == "dense") for name, case in (cases | INT8_CASES).items()}
     return {name: _within(spec, case) for name, case in cases.items()}
 
 

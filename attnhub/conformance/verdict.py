@@ -1,5 +1,6 @@
 """Running a call on a backend, and comparing everything that it gives with the oracle."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -12,10 +13,14 @@ from attnhub.api.explain import function_for
 from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.patterns import score_function
+from attnhub.registry.specs import registry
+from attnhub.runtime.recording import record
 
 OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
 # In units of eps times the largest true value. Half types are accumulated in float32; the others have nothing wider.
 ROUNDING_FLOOR = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 16, torch.float64: 16}
+# For a backend that rounds to 8 bits: the error's norm against the truth's, and the largest of each.
+INT8_NORM_BOUND, INT8_PEAK_BOUND = 0.1, 0.25
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _RESULTS = ("out", "lse", "k_cache", "v_cache")
@@ -56,7 +61,9 @@ def check_call(
         incoming.extend(make_gradient(result) for result in results[len(incoming) :])
         return [x.to(result.device).to(result.dtype) for x, result in zip(incoming, results, strict=False)]
 
-    got = _evaluate(_attend, arguments, wanted, gradients_for)
+    with record() if arguments.get("allow_int8") else contextlib.nullcontext([]) as decisions:
+        got = _evaluate(_attend, arguments, wanted, gradients_for)
+    is_int8 = any(registry().specs[each.forward].int8 for each in decisions)  # the permission alone widens no bound
     if arguments.get("deterministic"):
         again = _evaluate(_attend, arguments, wanted, gradients_for)
         if unstable := [name for name, x in got.items() if not torch.equal(x, again[name])]:
@@ -67,12 +74,14 @@ def check_call(
         arguments, got = ({name: _on_cpu(x) for name, x in each.items()} for each in (arguments, got))
     in_float64 = {name: x.double() if _is_float(x) else x for name, x in arguments.items()}
     truth, plain = (_evaluate(_reference, each, wanted, gradients_for) for each in (in_float64, arguments))
-    faults = [find_fault(name, x, truth[name], plain[name], arguments["q"].dtype) for name, x in got.items()]
+    faults = [find_fault(name, x, truth[name], plain[name], arguments["q"].dtype, is_int8) for name, x in got.items()]
     if any(faults):
         raise Mismatch("; ".join(filter(None, faults)))
 
 
-def find_fault(name: str, got: Tensor, truth: Tensor, plain: Tensor, dtype: torch.dtype) -> str | None:
+def find_fault(
+    name: str, got: Tensor, truth: Tensor, plain: Tensor, dtype: torch.dtype, is_int8: bool = False
+) -> str | None:
     if got.shape != truth.shape:
         return f"{name} has shape {tuple(got.shape)}, not {tuple(truth.shape)}"
     is_finite = truth.isfinite()
@@ -80,12 +89,22 @@ def find_fault(name: str, got: Tensor, truth: Tensor, plain: Tensor, dtype: torc
         return f"{name} has {int((got.isfinite() != is_finite).sum())} values that are wrongly infinite, NaN or finite"
     if not is_finite.any():
         return None
+    if is_int8:
+        return _int8_fault(name, got.double()[is_finite], truth[is_finite])
     error, yardstick = (float((x.double() - truth)[is_finite].nan_to_num(0, 0, 0).abs().max()) for x in (got, plain))
     largest = float(truth[is_finite].abs().max())
     # Where the truth is 0 by cancellation, what rounds is terms of the inputs' size, about 1.
     floor = ROUNDING_FLOOR[dtype] * torch.finfo(dtype).eps * (largest if largest > 1e-9 else 1)
     allowed = (OUTPUT_FACTOR if name in _RESULTS else GRADIENT_FACTOR) * yardstick + floor
     return f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed" if error > allowed else None
+
+
+def _int8_fault(name: str, got: Tensor, truth: Tensor) -> str | None:
+    for measure, order, bound in ("norm", 2, INT8_NORM_BOUND), ("largest value", torch.inf, INT8_PEAK_BOUND):
+        error, size = (torch.linalg.vector_norm(x, order) for x in (got - truth, truth))
+        if error > bound * size:
+            return f"{name} is off by {error / size:.1%} of its {measure}, where {bound:.0%} is allowed"
+    return None
 
 
 def has_float64(device: torch.device) -> bool:

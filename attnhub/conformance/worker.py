@@ -9,7 +9,7 @@ import torch
 
 from attnhub.call.errors import UnsupportedError, summarize
 from attnhub.conformance.case import Case
-from attnhub.conformance.suite import cases_for
+from attnhub.conformance.suite import INT8_CASES, cases_for
 from attnhub.conformance.verdict import Mismatch, check_case, has_float64
 from attnhub.registry.probing import installed
 from attnhub.registry.specs import registry
@@ -50,7 +50,8 @@ def main(backend: str, device: str, seconds: str) -> None:
     found = installed(backend, target_of(torch.device(device)))  # here, because an import can crash too
     _report("start-up", "unavailable" if found.reason else "available", found.reason or found.version or "")
     cases, began, budget = cases_for(registry().specs[backend]), time.monotonic(), float(seconds)
-    for name in () if found.reason else QUICK_CASES if budget else cases:
+    quick = [name for name in (*INT8_CASES, *QUICK_CASES) if name in cases]
+    for name in () if found.reason else quick if budget else cases:
         if budget and time.monotonic() - began > budget:
             _report(name, "not reached")
         else:

@@ -10,16 +10,26 @@ from typing import Any
 
 from torch import Tensor
 
+from attnhub.call.check_scalars import flag
 from attnhub.call.errors import UnsupportedError
-from attnhub.integrations import versions
-from attnhub.integrations.sdpa_function import scaled_dot_product_attention
+from attnhub.integrations import permissions, versions
+from attnhub.integrations.sdpa_function import with_permission
 
 _NAME = "attnhub"
 
 
+def register_diffusers(*, allow_int8: bool = False) -> None:
+    """Make `model.set_attention_backend("attnhub")` available.
+
+    Args:
+        allow_int8: As in `attention`, for every model on this backend. A further call changes only this.
+    """
+    permissions.diffusers = flag("allow_int8", allow_int8)
+    add_backend()
+
+
 @functools.cache
-def register_diffusers() -> None:
-    """Make `model.set_attention_backend("attnhub")` available. Further calls do nothing."""
+def add_backend() -> None:
     versions.require("diffusers")
     from diffusers import ModelMixin
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
@@ -75,5 +85,5 @@ def _attend(
     if attn_mask is not None and attn_mask.shape == (query.shape[0], key.shape[1]):
         attn_mask = attn_mask[:, None, None]  # padding, where PyTorch would read (Sq, Sk)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    return out.transpose(1, 2)
+    allow_int8 = permissions.diffusers or permissions.installed
+    return with_permission(allow_int8, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa).transpose(1, 2)

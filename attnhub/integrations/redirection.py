@@ -28,7 +28,8 @@ from attnhub.call.torch_internals import (
     set_thread_count,
     thread_count,
 )
-from attnhub.integrations.sdpa_function import attend, scaled_dot_product_attention
+from attnhub.integrations import permissions
+from attnhub.integrations.sdpa_function import attend, with_permission
 from attnhub.routing.backend_scope import choice_in_force
 
 _OPERATOR = "aten::scaled_dot_product_attention"
@@ -147,12 +148,18 @@ def _attend(
         backend = None
         if dropout_p and _torch_would_run_math(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
             backend = choice_in_force(None) or _without_foreign_dropout()
-        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend)
+        return attend(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend, permissions.installed
+        )
     except (TypeError, ValueError):
         from attnhub.routing.choice import parse
 
         parse(choice_in_force(None))  # a misspelt ATTNHUB_BACKEND is no reason to step aside
         return None
+
+
+def _attend_compiled(*arguments: Any, **keywords: Any) -> Tensor:
+    return with_permission(permissions.installed, *arguments, **keywords)
 
 
 def _torch_would_run_math(query: Tensor, *others: Any) -> bool:
@@ -202,7 +209,7 @@ def _redirect_causal_biases() -> None:
 # None of this changes a call until the redirection is on. It is done on import, since the first block may be entered
 # in compiled code.
 _redirect_causal_biases()
-internals.replace_when_compiling(TORCH_SDPA, scaled_dot_product_attention, _is_redirected)
+internals.replace_when_compiling(TORCH_SDPA, _attend_compiled, _is_redirected)
 internals.replace_when_compiling(
     torch.nn.functional.multi_head_attention_forward, internals.traceable_multi_head_attention(),
     _is_multi_head_redirected,

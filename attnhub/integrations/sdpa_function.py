@@ -44,17 +44,25 @@ def scaled_dot_product_attention(
     Returns:
         (..., H, Sq, Dv), laid out in memory as PyTorch's result.
     """
+    return with_permission(False, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def with_permission(
+    allow_int8: bool, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0, is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    """The same, with an argument that PyTorch's signature has no place for."""
     if has_only_math_sdpa():
         return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     try:
-        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, None, allow_int8)
     except (ValueError, TypeError) as error:
         raise_as_runtime_error(error)
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float, is_causal: bool,
-    scale: float | None, enable_gqa: bool, backend: str | None = None,
+    scale: float | None, enable_gqa: bool, backend: str | None = None, allow_int8: bool = False,
 ) -> Tensor:  # fmt: skip
     """The same, for a caller that has already ruled PyTorch's own kernels out."""
     q, k, v, batch = query, key, value, None
@@ -84,7 +92,7 @@ def attend(
     scale = scale if scale is None or type(scale) is float else scalars.loose_number("scale", scale)
     out = attention(
         q, k, v, causal=top_left or bottom_right, scale=scale, window=window, dropout_p=0.0 if rate == 1 else rate,
-        bias=bias, mask=mask, finite_padding=True, layout="bhsd", backend=backend,
+        bias=bias, mask=mask, finite_padding=True, allow_int8=allow_int8, layout="bhsd", backend=backend,
     )  # fmt: skip
     if batch is not None:
         out = out.view((*batch, *out.shape[1:])[-max(query.ndim, key.ndim, value.ndim) :])

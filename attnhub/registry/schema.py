@@ -133,6 +133,7 @@ class BackendSpec(Data):
     tolerates: tuple[Tolerance, ...] = ()
     reads_neighbours: bool = False
     backward: bool = True
+    int8: bool = False
     dropout: Literal["seeded", "exact", "8-bit", "sixteenths"] | None = None
     limits: tuple[Limit, ...] = ()
     outranks: tuple[str, ...] = ()

@@ -31,6 +31,8 @@ def unsupported_reasons(
     spec: BackendSpec, limits: tuple[Limit, ...], needs: Requirements, pass_: Pass, forced: bool
 ) -> Iterator[str]:
     problem = needs.problem
+    if spec.int8 and not problem.allow_int8:
+        yield "rounds to 8 bits, which needs allow_int8=True"
     if pass_ == "backward" and not spec.backward:
         yield "has no backward pass"
     if problem.call not in spec.calls:

@@ -30,10 +30,14 @@ def rank(problem: Problem, target: Target, is_captured: bool = False) -> Ranking
     """The replays of a call that `is_captured` in a CUDA graph take no host time."""
     estimators = measurements_for(target).estimators
     is_work = not problem.is_empty and problem.dim and problem.dim_v
-    if estimators and is_work and (measured := _measured(largest_in_bucket(problem), target, estimators, is_captured)):
-        return measured
-    order = default_order(target, problem.call)
-    return Ranking({"forward": order, "backward": order}, {})
+    ranking = _measured(largest_in_bucket(problem), target, estimators, is_captured) if estimators and is_work else None
+    if ranking is None:
+        order = default_order(target, problem.call)
+        ranking = Ranking({"forward": order, "backward": order}, {})
+    if problem.allow_int8 and is_work:  # no table times such a backend: its limits say where it does not pay
+        specs = registry().specs
+        ranking.order["forward"] = tuple(sorted(ranking.order["forward"], key=lambda name: not specs[name].int8))
+    return ranking
 
 
 def _measured(problem: Problem, target: Target, estimators: tuple[Estimator, ...], is_captured: bool) -> Ranking | None:

@@ -114,7 +114,9 @@ class Router:
 
     def _serves(self, name: str, passes: tuple[Pass, ...], forced: bool) -> bool:
         # The spec comes first, so that a backend is imported only for a call that it may serve.
-        if any(unsupported_reasons(registry().specs[name], (), self.needs, "forward", forced)):
+        spec = registry().specs[name]
+        limits = probing.declared(name, self.target).limits if spec.int8 else ()  # first in rank, but for few calls
+        if any(unsupported_reasons(spec, limits, self.needs, "forward", forced)):
             return False
         found = probing.installed(name, self.target)
         return not found.reason and not any(any(self._reasons_for_pass(name, found, pass_, forced)) for pass_ in passes)

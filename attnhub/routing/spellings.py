@@ -16,7 +16,8 @@ _HINTS = {
     ".*flash-?att.*": "flash-attn 2 is 'fa2'",
     "triton-attn": "attnhub's Triton kernels are 'triton'",
     "flex.*": "attnhub does not run FlexAttention. 'triton' takes masks, biases, ALiBi and softcap",
-    "sage.*|flashinfer|overrideable": "attnhub has no such backend. 'auto' takes the best that it has",
+    "sage.*": "SageAttention is 'sage', which needs allow_int8=True",
+    "flashinfer|overrideable": "attnhub has no such backend. 'auto' takes the best that it has",
     "default|none|best|any|all|attnhub": "'auto' leaves the choice to attnhub",
 }
 

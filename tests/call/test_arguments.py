@@ -29,6 +29,7 @@ USES = {
     "deterministic": ({}, {"deterministic": True}),
     "finite_padding": ({}, {"finite_padding": True}),
     "batch_invariant": ({}, {"batch_invariant": True}),
+    "allow_int8": ({}, {"allow_int8": True}),
     "k_scale": ({}, FP8 | {"k_scale": torch.ones(())}),
     "v_scale": ({}, FP8 | {"v_scale": torch.ones(())}),
     "tree_mask": ({}, {"tree_mask": torch.ones(2, 4, 4).bool()}),
@@ -113,7 +114,7 @@ def test_a_backend_that_does_not_declare_an_arguments_feature_is_refused(kind, r
 EDITS = {
     "api/attention.py": [
         ("    key_range: Sequence", "    temperature: float | None = None,\n    key_range: Sequence"),
-        ('\n    results = attend("dense"', ', temperature\n    results = attend("dense"'),
+        ("        allow_int8,\n", "        allow_int8, temperature,\n"),
     ],
     "call/arguments.py": [
         (

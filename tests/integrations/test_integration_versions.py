@@ -8,6 +8,7 @@ import pytest
 
 import attnhub
 from attnhub.integrations import versions
+from attnhub.integrations.diffusers import add_backend
 from tests.support.helpers import ROOT
 
 
@@ -15,7 +16,7 @@ from tests.support.helpers import ROOT
 def test_an_old_release_is_refused_before_anything_is_imported_from_it(library, found, monkeypatch):
     monkeypatch.setitem(sys.modules, library, SimpleNamespace(__version__=found))
     with pytest.raises(ImportError, match=f"needs {library} .* or newer, but {found} is installed"):
-        getattr(attnhub, f"register_{library}").__wrapped__()
+        {"transformers": attnhub.register_transformers, "diffusers": add_backend}[library].__wrapped__()
 
 
 def test_a_development_build_counts_as_its_release(monkeypatch):

@@ -260,7 +260,8 @@ def test_a_decision_names_every_backend_and_no_reason_twice(gpu, keywords, dim):
         ("kernels-community/flash-attn3", "is 'fa3'"),
         ("kernels-community/flash-attn", "is 'fa2'"),
         ("flex_attention", "does not run FlexAttention"),
-        ("sage", "has no such backend"),
+        ("flashinfer", "has no such backend"),
+        ("_sage_qk_int8_pv_fp8_cuda", "is 'sage'"),
         ("atuo", "Did you mean 'auto'"),
     ],
 )

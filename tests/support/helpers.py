@@ -9,6 +9,7 @@ import torch
 
 import attnhub
 from attnhub.api.explain import function_for
+from attnhub.registry.specs import registry
 
 ROOT = Path(__file__).parents[2]
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -22,7 +23,8 @@ def _available():
     named = [name for name in os.environ.get("ATTNHUB_TEST_BACKENDS", "").split(",") if name]
     for name in named:
         assert statuses[name].available, f"{name}: {statuses[name].reason}"
-    return named or [name for name, status in statuses.items() if status.available]
+    # One that rounds takes no call without a permission, and has tests of its own.
+    return named or [name for name, status in statuses.items() if status.available and not registry().specs[name].int8]
 
 
 BACKENDS = _available()

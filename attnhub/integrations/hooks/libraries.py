@@ -10,7 +10,7 @@ from attnhub.integrations.hooks.finders import AfterImport
 
 
 def _register(name: str) -> None:
-    register = pkgutil.resolve_name(f"attnhub:{name}")
+    register = pkgutil.resolve_name(name)
     if register.cache_info().misses:  # it has run, or is running and has caused this import
         return
     with contextlib.suppress(ImportError):  # a release that is too old for the backend still calls PyTorch's function
@@ -20,8 +20,8 @@ def _register(name: str) -> None:
 # The modules that define their model classes: the packages themselves load nearly nothing.
 library_finder = AfterImport(
     {
-        "transformers.modeling_utils": partial(_register, "register_transformers"),
-        "diffusers.models.modeling_utils": partial(_register, "register_diffusers"),
+        "transformers.modeling_utils": partial(_register, "attnhub:register_transformers"),
+        "diffusers.models.modeling_utils": partial(_register, "attnhub.integrations.diffusers:add_backend"),
     }
 )
 
