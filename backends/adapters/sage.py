@@ -32,7 +32,7 @@ class Sage(Backend):
         k, k_unit = _centred_keys(k)
         q, q_factor = _scaled_queries(q, k_unit * problem.scale)
         v, v_unit = _unit_values(v)
-        out = _attend(*(x.flatten(2, 3) for x in (q, k, v)), causal=problem.right == 0).unflatten(2, q.shape[2:4])
+        out = _attend(q.flatten(2, 3), k.squeeze(3), v.squeeze(3), causal=problem.right == 0).unflatten(2, q.shape[2:4])
         if problem.dtype == torch.float16:
             out.clamp_(-1, 1)  # or rounding could take a mean of values near 65504 to infinity
         # A cast to INT8 loses NaN. This is NaN in the rows that had any in q or k, and 0 in the others.

@@ -224,7 +224,7 @@ def test_a_decision_reads_well():
         "rejected:",
     ]
     assert "  fa3: left out by '-fa3'" in lines
-    assert "  sdpa-cudnn, sdpa-efficient, sdpa-flash, xformers: does not support softcap=30.0" in lines
+    assert "  sage, sdpa-cudnn, sdpa-efficient, sdpa-flash, xformers: does not support softcap=30.0" in lines
     assert repr(decision) == "Decision(forward='triton-cuda', backward='triton-cuda', basis='default')"
 
 
