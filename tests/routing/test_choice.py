@@ -224,7 +224,7 @@ def test_a_decision_reads_well():
         "rejected:",
     ]
     assert "  fa3: left out by '-fa3'" in lines
-    assert "  sdpa-cudnn, sdpa-efficient, sdpa-flash, xformers: does not support softcap=30.0" in lines
+    assert "  sage, sdpa-cudnn, sdpa-efficient, sdpa-flash, xformers: does not support softcap=30.0" in lines
     assert repr(decision) == "Decision(forward='triton-cuda', backward='triton-cuda', basis='default')"
 
 
@@ -260,7 +260,8 @@ def test_a_decision_names_every_backend_and_no_reason_twice(gpu, keywords, dim):
         ("kernels-community/flash-attn3", "is 'fa3'"),
         ("kernels-community/flash-attn", "is 'fa2'"),
         ("flex_attention", "does not run FlexAttention"),
-        ("sage", "has no such backend"),
+        ("flashinfer", "has no such backend"),
+        ("_sage_qk_int8_pv_fp8_cuda", "is 'sage'"),
         ("atuo", "Did you mean 'auto'"),
     ],
 )
