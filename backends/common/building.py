@@ -11,6 +11,7 @@ from typing import Any
 import triton
 
 from .direct_launch import is_jitted
+from .overlap import start_triton
 
 _LONG_SECONDS = 5.0
 _logger = logging.getLogger("attnhub")
@@ -19,6 +20,7 @@ _logger = logging.getLogger("attnhub")
 @contextlib.contextmanager
 def building(kernel: Any) -> Iterator[None]:
     """Round anything that may make Triton build the kernel."""
+    start_triton()
     settle_cache_key(kernel)
     notice = threading.Timer(_LONG_SECONDS, _announce, [kernel.fn.__module__, kernel.fn.__name__])
     notice.daemon = True

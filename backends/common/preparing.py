@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from attnhub.plugin import Backend, CacheTensors, Forward, Gradients, Problem, Tensors
@@ -13,6 +12,7 @@ from attnhub.registry.vocabulary import Pass
 
 from .direct_launch import build_launcher
 from .launch import INTERPRETED, Launch, listing
+from .overlap import tracing_in_turn
 
 
 class PreparingBackend(Backend):
@@ -35,9 +35,8 @@ class PreparingBackend(Backend):
     def builds(self, problem: Problem, tensors: Tensors, pass_: Pass) -> Sequence[Callable[[], object]]:
         if INTERPRETED:
             return ()
-        triton.runtime.driver.active.get_current_target()  # the first use makes the driver, and takes no lock
         launches = {each.key: each for each in self.launches(problem, tensors)[pass_ == "backward"]}
-        return [functools.partial(_build, each) for each in launches.values()]
+        return [functools.partial(_build, each) for each in sorted(launches.values(), key=_is_small)]
 
     def launches(self, problem: Problem, tensors: Any) -> tuple[list[Launch], list[Launch]]:
         """Those of the forward pass or the cache call, and those of the backward pass, with a contiguous `d_out`.
@@ -54,8 +53,15 @@ class PreparingBackend(Backend):
         return launches[:count], launches[count:]
 
 
+def _is_small(launch: Launch) -> bool:
+    """Such a kernel is traced last in its pass, while the others compile."""
+    return not (launch.tile or launch.kernel.is_gluon())
+
+
 def _build(launch: Launch) -> None:
-    build_launcher(launch.build())
+    with tracing_in_turn(launch.kernel):
+        compiled = launch.build()
+    build_launcher(compiled)
 
 
 def _on_meta(x: Tensor) -> Tensor:

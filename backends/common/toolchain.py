@@ -13,6 +13,7 @@ from attnhub.call.errors import summarize
 from attnhub.registry.targets import target_of
 
 from .launch import INTERPRETED
+from .overlap import start_triton
 
 
 # For a GPU that LLVM does not know, a kernel with a reduction or a product aborts the process. This one only raises.
@@ -37,6 +38,7 @@ def require_triton(device: torch.device) -> None:
 
 def require_toolchain(architecture: str) -> None:
     """Builds a kernel and launches nothing, so that it may run while a CUDA graph is captured."""
+    start_triton()
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # Triton prints all the PTX that ptxas refuses
             trial_kernel.warmup(torch.float32, grid=(1,), enable_fp_fusion=True)  # unset, Triton 3.9 warns
