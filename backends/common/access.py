@@ -1,7 +1,7 @@
 """Finding a program's work, and moving tiles of (batch, seq, heads, dim) or (tokens, heads, dim) tensors."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     """A tensor as one kernel argument.
 
     The row stride is a compile-time constant, which turns row addresses into immediate offsets and frees registers.
-    It depends on the model's widths, not on a length.
+    It depends on the model's widths, not on a length. A kernel that gains nothing by that can use `variable_stride`.
     """
 
     pointer: Any
@@ -34,12 +34,17 @@ class Rows(NamedTuple):
     alignment: Any  # divides the batch and head strides. Triton itself only looks for multiples of 16
 
 
+def variable_stride(row: int) -> Any:
+    """One build serves all multiples of 16. Of any other stride, only a constant tells Triton the alignment."""
+    return constant(row) if row & 15 else row
+
+
 class Layout:
     """What is known in advance of a tensor with these heads and this width."""
 
-    def __init__(self, heads: int, width: int) -> None:
-        self.width, self._row = constant(width), heads * width
-        self._contiguous = width, constant(self._row), self.width, constant(math.gcd(width, 8))
+    def __init__(self, heads: int, width: int, row_stride: Callable[[int], Any] = constant) -> None:
+        self.width, self._row, self.row_stride = constant(width), heads * width, row_stride
+        self._contiguous = width, row_stride(self._row), self.width, constant(math.gcd(width, 8))
 
     def result(self, x: Tensor, seq: int) -> tuple[Rows, Hashable]:
         """A new tensor as Rows, and its part of a launch's variant. `seq` is 0 if it is packed."""
@@ -60,9 +65,11 @@ class Layout:
 class Layouts:
     """Those of a problem's tensors, and of their gradients."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.q, self.out = Layout(problem.heads, problem.dim), Layout(problem.heads, problem.dim_v)
-        self.k, self.v = Layout(problem.kv_heads, problem.dim), Layout(problem.kv_heads, problem.dim_v)
+    def __init__(self, problem: Problem, row_stride: Callable[[int], Any] = constant) -> None:
+        self.q, self.out, self.k, self.v = (
+            Layout(heads, width, row_stride)
+            for heads in (problem.heads, problem.kv_heads) for width in (problem.dim, problem.dim_v)
+        )  # fmt: skip
 
 
 def rows_of(*operands: tuple[Tensor, Layout]) -> tuple[list[Rows], Hashable]:
@@ -76,7 +83,8 @@ def rows_of(*operands: tuple[Tensor, Layout]) -> tuple[list[Rows], Hashable]:
             x = x.contiguous()
             batch, row, head, _ = (0, *x.stride())[-4:]
             row = row if row <= _MAX_ROW_STRIDE or x.shape[-3] > 1 else 0
-        rows.append(new_tuple(Rows, (x, batch, head, constant(row), layout.width, ALIGNMENTS[(batch | head) & 7])))
+        fields = x, batch, head, layout.row_stride(row), layout.width, ALIGNMENTS[(batch | head) & 7]
+        rows.append(new_tuple(Rows, fields))
         variant += x.data_ptr() & 15, row, batch & 15, batch.bit_length(), head & 15, head.bit_length()
     return rows, variant
 

@@ -49,3 +49,7 @@ def test_a_profilers_hook_sees_every_launch(compiler):
 def test_arguments_of_one_variant_share_a_build(compiler):
     builds = compiler(stub_launches.builds_by_variant)
     assert len(builds) > 20 and {len(each) for each in builds} == {1}
+
+
+def test_hopper_builds_nothing_again_for_another_row_stride(compiler):
+    assert compiler(stub_launches.hopper_builds_for_all_strides) == 4

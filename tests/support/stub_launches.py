@@ -14,6 +14,7 @@ from attnhub.api.explain import checked_call
 from attnhub.backends.common import direct_launch, launch
 from attnhub.runtime.first_call import run_side_by_side
 from tests.support.compile_ahead import VARIANTS, StubDriver, launch_case, make_backend, problem_of
+from tests.support.helpers import meta_qkv
 
 STREAM = 77
 
@@ -142,3 +143,14 @@ def builds_by_variant():
             compiled = idle_kernel.warmup(*arguments, grid=(1,))
             found.setdefault(direct_launch.traits(arguments), set()).add(compiled.hash)
     return list(found.values())
+
+
+def hopper_builds_for_all_strides():
+    """How many binaries serve two head counts, and a fused projection."""
+    calls = [meta_qkv(4, 4096, heads, 128, grad=True) for heads in (16, 24)]
+    calls.append(meta_qkv(4, 4096, 48, 128, grad=True)[0].chunk(3, 2))
+    backend, keys = make_backend("triton-hopper", "sm_90"), set()
+    for q, k, v in calls:
+        forward, backward = backend.launches(*checked_call(q, k, v, {"causal": True})[:2])
+        keys |= {each.key for each in forward + backward}
+    return len(keys)
