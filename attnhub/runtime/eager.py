@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnhub.call import check_scalars
 from attnhub.call.arguments import TUPLE_OF
-from attnhub.call.inputs import CallKind, CheckedCall, Options, Tensors
+from attnhub.call.inputs import CallKind, Options, Tensors
 from attnhub.call.problem import Problem
 from attnhub.call.sizes import Bounds
 from attnhub.call.tangents import refuse_foreign_dropout
@@ -24,7 +24,7 @@ from attnhub.call.torch_internals import (
 )
 from attnhub.plugin import Forward
 from attnhub.routing.backend_scope import choice_in_force
-from attnhub.runtime import autograd, function_ops, intercepted, ops, sharding
+from attnhub.runtime import autograd, eager_functions, intercepted, ops, sharding
 from attnhub.runtime.derivative_ops import OpCall
 from attnhub.runtime.plan_cache import plan_for
 
@@ -48,11 +48,10 @@ def attend(kind: CallKind, tensors: Any, scalars: tuple[Any, ...], bounds: Bound
     tensors = _new_tuple(TUPLE_OF[kind], tensors if plan.conversions is None else plan.conversions.apply(tensors))
     if not problem.grad:
         return plan.forward(problem, ops.seeded(tensors) if problem.dropout_p else tensors)
-    if problem.score_mod or problem.block_mask:  # their op shows autograd the tensors that they hold
-        lengths = {"max_seqlen_q": problem.seq_q, "max_seqlen_k": problem.seq_k}
-        return function_ops.attend(CheckedCall(kind, tensors, plan.options | lengths))
     if problem.dropout_p:
         tensors = ops.seeded(tensors)
+    if problem.score_mod or problem.block_mask:
+        return eager_functions.attend(plan, problem, tensors)
     differentiable = tensors[: ops.DIFFERENTIABLE if problem.bias_grad or problem.sinks_grad else 3]
     results = _apply((plan, problem, tensors), *differentiable)
     return results if problem.returns_lse else (results, None)

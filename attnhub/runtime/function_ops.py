@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attnhub.call.inputs import CacheTensors, CheckedCall, Tensors
+from attnhub.call.inputs import CacheTensors, CheckedCall, Options, Tensors
 from attnhub.call.torch_internals import is_batched_gradient, is_transformed
 from attnhub.functions.block_mask import BLOCK, BlockMask
 from attnhub.functions.program import Function, parse
@@ -39,9 +39,27 @@ def attend(call: CheckedCall) -> tuple[Tensor, Tensor]:
     op = torch.ops.attnhub.flex_forward
     if kind == "cache":
         op = torch.ops.attnhub.flex_read_cache if tensors.k_new is None else torch.ops.attnhub.flex_update_cache
-    mask = tensors.block_mask if kind == "dense" else None
-    mask_arguments = _arguments_of(None) if mask is None else _arguments_of(mask.function, mask.blocks)
-    return op(*_arguments_of(tensors.score_mod), *mask_arguments, *ops.arguments_of(call))
+    return op(*_functions_of(call), *ops.arguments_of(call))
+
+
+def gradients(call: CheckedCall, out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor]:
+    """What `ops.run_backward` gives, through its op."""
+    saved = *call.tensors[: ops.TENSOR_COUNT], out, lse
+    return _call_backward(_functions_of(call), saved, call.options, d_out, d_lse)
+
+
+def _call_backward(
+    functions: Sequence[Any], saved: Sequence[Any], options: Options, d_out: Tensor | None, d_lse: Tensor | None
+) -> list[Tensor]:
+    if is_batched_gradient(d_out) or is_batched_gradient(d_lse):
+        _refuse_transform()
+    return torch.ops.attnhub.flex_backward(*functions, *ops.backward_arguments(saved, options, d_out, d_lse))
+
+
+def _functions_of(call: CheckedCall) -> tuple[Any, ...]:
+    mask = call.tensors.block_mask if call.kind == "dense" else None
+    of_mask = _arguments_of(None) if mask is None else _arguments_of(mask.function, mask.blocks)
+    return *_arguments_of(call.tensors.score_mod), *of_mask
 
 
 def _refuse_transform(*_: Any) -> NoReturn:
@@ -110,8 +128,6 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    if is_batched_gradient(d_out) or is_batched_gradient(d_lse):
-        _refuse_transform()
     needs, options, functions = ctx.needs_input_grad, ctx.options, list(ctx.functions)
     slots = _learned_slots(functions[0])
     if name := ops.unplanned_gradient(options, needs[_COUNT:]):
@@ -120,7 +136,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
         ops.refuse_unplanned("tensor of score_mod")
     saved, (middle, end) = ctx.saved_tensors, ctx.counts
     functions[_SCORE_TENSORS], functions[_MASK_TENSORS] = list(saved[:middle]), list(saved[middle:end])
-    found = torch.ops.attnhub.flex_backward(*functions, *ops.backward_arguments(saved[end:], options, d_out, d_lse))
+    found = _call_backward(functions, saved[end:], options, d_out, d_lse)
     gradients: list[Any] = [[None] * len(each) if isinstance(each, list) else None for each in needs]
     for at, is_needed in enumerate(ops.needed_gradients(options)):
         gradients[_COUNT + at] = found[at] if is_needed else None
