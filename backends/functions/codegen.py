@@ -9,6 +9,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,15 +32,16 @@ _SIGNS = {
 }  # fmt: skip
 _TEMPLATES = {
     **{op: f"{{}} {sign} {{}}" for op, sign in _SIGNS.items()},
-    **{op: f"tl.{op}({{}})" for op in ("abs", "floor", "exp", "exp2", "log", "log2", "sin", "cos", "sigmoid", "erf")},
+    **{op: f"tl.{op}({{}})" for op in ("abs", "floor", "exp", "exp2", "sin", "cos", "sigmoid", "erf")},
     **{op: f"steps.{op}({{}}, {{}})" for op in ("floor_divide", "remainder", "shift_left", "shift_right")},
     **{op: f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)" for op in ("minimum", "maximum")},
     **dict.fromkeys(("cast", "detach", "result"), "{}"),
     "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})", "tanh": "steps.tanh({})",
-    "sqrt": "tl.sqrt({})",
+    "sqrt": "tl.sqrt({})", "log2": "steps.log2({})", "log": f"steps.log2({{}}) * {math.log(2)}",
 }  # fmt: skip
-# Triton's usual ones may miss by an ulp, and so put i / 48 on the wrong side of a whole number. Not for scores.
-_EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+# Those above may miss by an ulp or two, and so put i / 48 on the wrong side of a whole number.
+_EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})", "log": "tl.log({})", "log2": "tl.log2({})"}
+_STEPWISE = "floor", "floor_divide", "remainder"
 _BY_NUMBER = {"floor_divide": "divide_by", "remainder": "remainder_by"}
 
 
@@ -98,11 +100,9 @@ class _Writer:
         self._gradients_at = {slot: end + place for place, slot in enumerate(sorted(program.learned_slots()))}
 
     def lines(self) -> Iterator[str]:
-        from_score = {0}
+        exact = self._exact_nodes()
         for at in self._program.needed():
             op, kind, value, operands = self._program.nodes[at]
-            if not from_score.isdisjoint(operands):
-                from_score.add(at)
             if op in INPUTS:
                 text = op
             elif op == "constant":
@@ -119,10 +119,20 @@ class _Writer:
                 x, y = operands
                 text = f"steps.{_BY_NUMBER[op]}(v{x}, v{y}, steps.decode(C[{self._reciprocals_at[at]}]))"
             else:
-                template = _EXACT[op] if op in _EXACT and at not in from_score else _TEMPLATES[op]
+                template = _EXACT[op] if op in _EXACT and at in exact else _TEMPLATES[op]
                 text = template.format(*(f"v{each}" for each in operands))
             is_bool = op in _SIGNS or op in ("where", "result", "detach")
             yield f"v{at} = " + (f"tl.cast({text}, {_TYPES[kind]})" if kind != "bool" or is_bool else f"{text} != 0")
+
+    def _exact_nodes(self) -> set[int]:
+        """Those in which an ulp can make a step, as before a comparison. One that depends on the score never counts."""
+        nodes, from_score, before_a_step = self._program.nodes, {0}, set[int]()
+        for at in self._program.needed():
+            from_score.update(() if from_score.isdisjoint(nodes[at].operands) else (at,))
+        for at in reversed(self._program.needed()):
+            if at in before_a_step or nodes[at].kind != "float" or nodes[at].op in _STEPWISE:
+                before_a_step.update(nodes[at].operands)
+        return before_a_step - from_score
 
     def gradient(self, at: int, derivative: int) -> str:
         """A hidden score's derivative may be NaN, so it is selected away."""
@@ -133,14 +143,12 @@ class _Writer:
         return f"steps.add_at(C[{self._gradients_at[slot]}], {offset}, tl.where({counts}, d_new * v{derivative}, 0.0))"
 
     def _load(self, at: int) -> str:
-        _, kind, slot, operands = self._program.nodes[at]
+        _, _, slot, operands = self._program.nodes[at]
         first, rank = self._tensors_at[slot], len(operands)
         if not rank:
             return f"tl.load(C[{first}])"
         offset = " + ".join(f"at{at}_{axis} * steps.decode(C[{first + 1 + rank + axis}])" for axis in range(rank))
-        inside = " & ".join(self._insides(at))
-        loaded = f"steps.load(C[{first}] + ({offset}), {inside})"
-        return f"tl.where({inside}, {loaded}.to(tl.float32), float('nan'))" if kind == "float" else loaded
+        return f"steps.load(C[{first}] + ({offset}), {' & '.join(self._insides(at))})"
 
     def _insides(self, at: int) -> list[str]:
         return [f"in{at}_{axis}" for axis in range(len(self._program.nodes[at].operands))]

@@ -34,6 +34,16 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log2(x: tl.tensor) -> tl.tensor:
+    """One instruction in place of twenty, with about the error of rounding `x`."""
+    if _IS_COMPILED and is_cuda():
+        y = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        y = tl.log2(x)
+    return y
+
+
+@triton.jit
 def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:
         quotient = tl.floor(tl.div_rn(x, y))
@@ -91,34 +101,36 @@ def locate(index: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
     """The index counted from the start, and whether it lies inside."""
     if index.dtype == tl.int32:
         size = tl.minimum(size, 2**31 - 1).to(tl.int32)
-    # Unsigned, an index that is still negative lies past the end, which saves a comparison for each score.
+    # Unsigned, a negative index is huge. So the minimum wraps it, and if it stays negative it lies past the end.
     unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
-    index = tl.where(index < 0, index + size, index).to(unsigned, bitcast=True)
-    return index.to(tl.int64), index < size.to(unsigned, bitcast=True)
+    index, size = index.to(unsigned, bitcast=True), size.to(unsigned, bitcast=True)
+    index = tl.minimum(index, index + size)
+    return index.to(tl.int64), index < size
 
 
 @triton.constexpr_function
-def _load_instruction(bits: int) -> str:
-    register = max(bits, 32)
-    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{register} $0, 0; @p ld.global.nc.u{bits} $0, [$1]; }}"
+def _load_instruction(bits: int, is_float: bool) -> str:
+    register, other = max(bits, 32), 2 ** (bits - 1) - 1 if is_float else 0  # NaN
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{register} $0, {other}; @p ld.global.nc.u{bits} $0, [$1]; }}"
 
 
 @triton.jit
 def _load_into_registers(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     dtype: tl.constexpr = pointers.dtype.element_ty
     bits: tl.constexpr = dtype.primitive_bitwidth
+    LOAD: tl.constexpr = _load_instruction(bits, dtype.is_floating())
     operands = [pointers.to(tl.int64), inside.to(tl.int32)]
     if bits == 64:
-        x = tl.inline_asm_elementwise(_load_instruction(bits), "=l,l,r", operands, tl.int64, is_pure=True, pack=1)
+        x = tl.inline_asm_elementwise(LOAD, "=l,l,r", operands, tl.int64, is_pure=True, pack=1)
     else:
-        x = tl.inline_asm_elementwise(_load_instruction(bits), "=r,l,r", operands, tl.int32, is_pure=True, pack=1)
+        x = tl.inline_asm_elementwise(LOAD, "=r,l,r", operands, tl.int32, is_pure=True, pack=1)
         x = x.to(tl.int8 if bits == 8 else tl.int16 if bits == 16 else tl.int32)
     return x.to(dtype, bitcast=True)
 
 
 @triton.jit
 def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Entries of a captured tensor, and 0 outside it.
+    """Entries of a captured tensor, and outside it NaN, or 0 if they are no floats.
 
     Triton moves a whole tile of them through shared memory, of which the kernels have none to spare, and computes the
     softmax in their layout too. An instruction of our own gives each to the thread that holds its score.
@@ -127,6 +139,8 @@ def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
         x = _load_into_registers(pointers, inside)
     else:
         x = tl.load(pointers, inside, 0.0)
+        if x.dtype.is_floating():
+            x = tl.where(inside, x.to(tl.float32), float("nan"))
     return x
 
 

@@ -1,7 +1,7 @@
 """A backend within the guards that its capability file does not waive."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +25,7 @@ def guard(backend: Backend, spec: BackendSpec, problem: Problem, device: torch.d
     if problem.call == "dense":
         zeroes_key_range = problem.key_range and "nonfinite_key_range" not in spec.tolerates
         needs_guard = may_have_nan and (zeroes_key_range or problem.mask_shape or problem.left is not None)
-        return _DenseGuard(backend, zeroes_key_range) if needs_guard else backend
+        return _DenseGuard(backend, zeroes_key_range, _copier(problem, device)) if needs_guard else backend
     checks = device_checks(device)
     if problem.call == "cache" and not problem.packed_queries:
         return _CacheGuard(backend, spec, checks) if checks and problem.batch else backend
@@ -47,9 +47,20 @@ def device_checks(device: torch.device) -> ModuleType | None:
     return kernels
 
 
+def _copier(problem: Problem, device: torch.device) -> Callable[[Problem, Tensors, bool], Tensors]:
+    fits_a_tile = 0 < problem.dim <= 512 and 0 < problem.dim_v <= 512
+    if problem.mask_shape and fits_a_tile and device.type == "cuda" and triton_works(device):
+        from .unseen_keys import with_unseen_keys_zeroed
+
+        return with_unseen_keys_zeroed
+    return padding.with_unseen_keys_zeroed
+
+
 class _DenseGuard(Backend):
-    def __init__(self, backend: Backend, zeroes_key_range: bool) -> None:
-        self._backend, self._zeroes_key_range = backend, zeroes_key_range
+    def __init__(
+        self, backend: Backend, zeroes_key_range: bool, copier: Callable[[Problem, Tensors, bool], Tensors]
+    ) -> None:
+        self._backend, self._zeroes_key_range, self._copier = backend, zeroes_key_range, copier
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         return self._backend.forward(*self._without_padding(problem, tensors))
@@ -69,7 +80,7 @@ class _DenseGuard(Backend):
             tensors = padding.with_first_keys_zeroed(tensors, count)
         elif count:
             problem, tensors = padding.without_first_keys(problem, tensors, count)
-        return problem, padding.with_unseen_keys_zeroed(problem, tensors, self._zeroes_key_range)
+        return problem, self._copier(problem, tensors, self._zeroes_key_range)
 
 
 class _CacheGuard(Backend):

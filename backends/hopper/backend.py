@@ -10,7 +10,7 @@ from attnhub.plugin import Backend, Forward, Found, Gradients, Problem, Tensors
 
 from ..common.launch import INTERPRETED
 from ..common.preparing import PreparingBackend
-from ..functions.mask_tensors import MaskedPasses
+from ..functions.masked import MaskedPasses
 from ..support.layout import aligned, with_aligned_operands
 from . import wide_backward
 from .backward import backward
@@ -35,7 +35,9 @@ class Hopper(PreparingBackend):
     def prepare(self, problem: Problem) -> Backend:
         if problem.call == "cache":
             return _CachePass(problem, self.num_sms)
-        return MaskedPasses(problem, self._passes, reads_bytes=False) if problem.mask_shape else self._passes(problem)
+        if problem.mask_shape or problem.block_mask:
+            return MaskedPasses(problem, self._passes, reads_bytes=False)
+        return self._passes(problem)
 
     def _passes(self, problem: Problem) -> Backend:
         return _Passes(problem, self.num_sms)

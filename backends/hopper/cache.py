@@ -27,7 +27,7 @@ from .latent import follower, leader, new_handover
 from .products import FIRST, FREE_BARRIER, SECOND, await_earlier_kernel, pair_arrive
 from .rings import first_step, release, wait_until_full
 from .softmax import scale_rows
-from .stream_k import Batch, Cursor, start_of_share, take_piece
+from .stream_k import Batch, Cursor, advance, piece_at, start_of_share
 
 _YES, _NO = gl.constexpr(True), gl.constexpr(False)
 
@@ -42,7 +42,7 @@ def _consumer(
         pair_arrive(FREE_BARRIER)
     turn, step = first_step(), first_step()
     while cursor.left > 0:
-        piece, cursor = take_piece(B, F, cursor)
+        piece = piece_at(B, F, cursor)
         row, is_bad = piece.row + 64 * ME, check_piece(Faults, T, B, piece)
         k_scale, v_scale = load_scales(Q8, piece.batch, piece.kv_head) if IS_FP8 else (1.0, 1.0)
         context = context_of(B, F, piece, row, k_scale)
@@ -58,8 +58,14 @@ def _consumer(
         release(rings.v, step)
         store_totals(Out, R, B, piece, row, peak, total)
         store_columns(Out, R, B, piece, row, 0, out)
-        turn += 1
-        step += 1
+        turn, step, cursor = turn + 1, step + 1, advance(B, F, cursor)
+
+
+@gluon.jit
+def _begin(B: Batch, R: Results, F: Features) -> Cursor:
+    await_earlier_kernel()
+    gl.store(R.records + RECORD * gl.program_id(0), 0)
+    return start_of_share(B, F)
 
 
 @gluon.jit
@@ -70,14 +76,12 @@ def _run(
     DTYPE: gl.constexpr = Q.pointer.dtype.element_ty
     CONSUMERS: gl.constexpr = B.ROWS // 64
     KEYS: gl.constexpr = B.KEYS
-    await_earlier_kernel()
-    gl.store(R.records + RECORD * gl.program_id(0), 0)
-    cursor = start_of_share(B, F)
     q_ring = new_gathered_ring(DTYPE, 64, WIDTH, CONSUMERS, 1, CHUNKS)
     if LATENT:
         k_ring = new_gathered_ring(DTYPE, KEYS, WIDTH, SLOTS, 2, CHUNKS)
         rings, H = Operands(q_ring, k_ring, k_ring), new_handover(DTYPE, KEYS)
         HALF: gl.constexpr = VALUE_WIDTH // 128  # in chunks
+        cursor = _begin(B, R, F)
         gl.warp_specialize([
             (leader, (Out, R, Faults, T, rings, H, B, F, cursor, HALF)),
             (follower, (Out, R, rings, H, B, F, cursor, HALF)),
@@ -91,6 +95,7 @@ def _run(
             q_ring, new_gathered_ring(DTYPE, KEYS, WIDTH, 1, 1, WRITERS=1),
             new_gathered_ring(DTYPE, KEYS, VALUE_WIDTH, 2, 1, WRITERS=1),
         )  # fmt: skip
+        cursor = _begin(B, R, F)
         gl.warp_specialize([
             (_consumer, (Out, R, Faults, T, Q8, rings, B, F, cursor, FIRST, _YES)),
             (widener, (stored, rings, Q8, B, F, cursor)),
@@ -101,6 +106,7 @@ def _run(
             q_ring, new_gathered_ring(DTYPE, KEYS, WIDTH, SLOTS, CONSUMERS, CHUNKS),
             new_gathered_ring(DTYPE, KEYS, VALUE_WIDTH, SLOTS, CONSUMERS),
         )  # fmt: skip
+        cursor = _begin(B, R, F)
         if CONSUMERS == 1:
             gl.warp_specialize([
                 (_consumer, (Out, R, Faults, T, Q8, rings, B, F, cursor, FIRST, _NO)),
@@ -116,19 +122,20 @@ def _run(
 
 @gluon.jit(
     do_not_specialize=[
-        "capacity", "pages", "table_stride", "lse_stride", "seq_q", "new", "kv_heads", "batches", "team",
+        "capacity", "pages", "table_stride", "lse_stride", "seq_q", "new", "kv_heads", "batches",
     ]
 )  # fmt: skip
 def cache_kernel(
     K: Cache, V: Cache, P: Pages, Lengths: gl.tensor, Offsets: gl.tensor, capacity: gl.tensor, pages: gl.tensor,
     table_stride: gl.tensor, Q: Rows, F: Features, Q8: Float8, Faults: gl.tensor, Out: Rows, Lse: gl.tensor,
     lse_stride: gl.tensor, Parts: gl.tensor, Records: gl.tensor, seq_q: gl.tensor, new: gl.tensor, kv_heads: gl.tensor,
-    batches: gl.tensor, team: gl.tensor, GROUP: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr,
+    batches: gl.tensor, TEAM: gl.constexpr, GROUP: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr,
     SLOTS: gl.constexpr, CHUNKS: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, LATENT: gl.constexpr,
+    TILE_COST: gl.constexpr,
 ) -> None:  # fmt: skip
     _run(  # a tuple keeps its constants as an argument, and not in a variable
         Q, K, V, None if P is None else Table(P.table, P.size, table_stride, pages),
-        Batch(Lengths, Offsets, batches, seq_q, new, capacity, kv_heads, team, GROUP, ROWS, KEYS),
+        Batch(Lengths, Offsets, batches, seq_q, new, capacity, kv_heads, TEAM, TILE_COST, GROUP, ROWS, KEYS),
         Results(Lse, lse_stride, Parts, Records), Out, F, Q8, Faults, SLOTS, CHUNKS, WIDTH, VALUE_WIDTH, LATENT,
     )  # fmt: skip
 
@@ -154,7 +161,7 @@ def cache(prepared: CachePrepared, problem: Problem, tensors: CacheTensors) -> F
         *cache_arguments, q_rows, features, float8, fault_flags(q.is_cuda), *results, seq_q, new_tokens(tensors),
         problem.kv_heads, problem.batch, team, prepared.group, *tile,
     )  # fmt: skip
-    variant = cache_variant, q_layout, out_layout, feature_traits, scale_traits, tile
+    variant = cache_variant, q_layout, out_layout, feature_traits, scale_traits, tile, team
     launch = prepared.launcher.launch
     launch(cache_kernel, (programs, 1, 1), arguments, device, variant, overlaps=True)
 

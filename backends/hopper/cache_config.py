@@ -11,8 +11,10 @@ from ..common.launch import ceil_div, launcher_for, padded
 from ..common.tiles import family_of
 
 _SHARED_BYTES = 224 * 1024  # for operands
-_MOST_SLOTS = 4
-_TEAMS = 4, 2, 1  # a larger one would share more loads in L2, and leave SMs without a team
+_IN_FLIGHT_BYTES = 128 * 1024  # more is no faster
+_MOST_SLOTS = 3
+# Where memory is the bound, whole rows of the cache are best read at once, and a few idle SMs cost nothing.
+_DECODING_TEAMS, _TEAMS = (8, 4, 2, 1), (4, 2, 1)
 
 
 class CacheTile(NamedTuple):
@@ -23,6 +25,7 @@ class CacheTile(NamedTuple):
     chunk_width: int
     value_width: int
     is_shared: bool  # whether two consumers share the rows, as in latent.py
+    cost: int  # of starting and ending a tile, in blocks of keys
 
 
 class MergeTile(NamedTuple):
@@ -40,17 +43,14 @@ def cache_tile(problem: Problem, consumers: int) -> CacheTile:
         value_width = 128 * ceil_div(dim_v, 128)
         chunks = ceil_div(max(dim, value_width), 64)
         slots = (_SHARED_BYTES - 2 * 64 * 64) // (2 * 64 * 64 * chunks) - 1
-        return CacheTile(64, 64, slots, chunks, 64, value_width, True)
+        return CacheTile(64, 64, slots, chunks, 64, value_width, True, 3)
     chunks, width = (3, 64) if 128 < dim <= 192 and not problem.cache_dtype else (1, max(64, padded(dim)))
     value_width = max(64, padded(dim_v))
     keys, key_width = 128 if max(dim, dim_v) <= 128 else 64, chunks * width
-    if problem.cache_dtype:  # its widened blocks take room too, and the widener takes the second consumer's registers
-        free = _SHARED_BYTES - 2 * 64 * key_width - 2 * keys * (key_width + 2 * value_width)
-        return CacheTile(
-            64, keys, min(free // (keys * (width + value_width)), _MOST_SLOTS), 1, width, value_width, False
-        )
-    slots = (_SHARED_BYTES - 2 * rows * key_width) // (2 * keys * (key_width + value_width))
-    return CacheTile(rows, keys, min(slots, _MOST_SLOTS), chunks, width, value_width, False)
+    if problem.cache_dtype:  # its widener takes the second consumer's registers
+        return CacheTile(64, keys, _MOST_SLOTS, 1, width, value_width, False, 1)
+    slots = max(_IN_FLIGHT_BYTES // (2 * keys * (key_width + value_width)), 2)
+    return CacheTile(rows, keys, min(slots, _MOST_SLOTS), chunks, width, value_width, False, 1)
 
 
 class CachePrepared:
@@ -68,6 +68,7 @@ class CachePrepared:
         tile = self._tiles[rows > 64]
         # Of a sequence. In a packed batch most have one token.
         tiles = problem.kv_heads * ceil_div(self.group if problem.packed_queries else rows, tile.rows)
-        team = next(size for size in _TEAMS if 32 * (-tiles % size) <= tiles)
+        teams = _TEAMS if rows > 64 else _DECODING_TEAMS
+        team = next(size for size in teams if 32 * (-tiles % size) <= tiles)
         has_many_pieces = 3 * problem.batch * tiles < self.num_sms and problem.tokens_q * problem.heads < 8192
         return tile, team, _MANY_PIECES if has_many_pieces else _FEW_PIECES

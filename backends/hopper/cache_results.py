@@ -43,7 +43,7 @@ def store_columns(
         pointers = head_pointer(Out, tokens, piece.kv_head * B.GROUP + rows % B.GROUP) + columns
         gl.store(pointers, out.to(Out.pointer.dtype.element_ty), mask=inside)
     else:
-        gl.store(R.parts + _part_rows(B, piece, rows) * WIDTH + columns, out, mask=inside)
+        gl.store(R.parts + _part_rows(B, piece, rows) * WIDTH + columns, out, mask=inside, eviction_policy="evict_last")
 
 
 @gluon.jit
@@ -93,7 +93,8 @@ def merge_pieces_kernel(
         pieces = first + gl.arange(0, PIECES, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
         parts = (2 * (gl.program_id(0) + pieces * team) + (pieces == 0)) * TILE_ROWS + own[None, :, :]
         is_there = (pieces <= later) & exists[None, :, :]
-        outs = gl.load(Parts + parts * Out.width + columns[None, :, :], mask=is_there & inside[None, :, :], other=0.0)
+        sources = Parts + parts * Out.width + columns[None, :, :]
+        outs = gl.load(sources, mask=is_there & inside[None, :, :], other=0.0, eviction_policy="evict_first")
         peaks = gl.load(Parts + all_rows * Out.width + parts, mask=is_there, other=LOWEST)
         totals = gl.load(Parts + all_rows * (Out.width + 1) + parts, mask=is_there, other=0.0)
         new_peak = gl.maximum(peak, gl.max(peaks, axis=0))

@@ -35,7 +35,7 @@ from .schedule import (
     next_tile,
     receive_tile,
 )
-from .scores import hide_keys, hide_keys_if_any, hide_masked_if, scores_of
+from .scores import hide_keys_if_any, hide_masked_if, scores_of
 from .softmax import scale_rows
 
 
@@ -107,13 +107,8 @@ def _scores(dots: gl.tensor, F: Features, context: gl.tuple, visit: gl.tensor, M
     work, head, row = context  # `row` is this warpgroup's first query
     key = block_at(F, work.listed, visit) * dots.shape[1]
     scores, _ = scores_of(dots, F, head, row, key)
-    start, end, diagonal = work.key_start - key, work.key_end - key, head.shift + row - key
-    if F.mask_mod is not None:
-        scores = hide_masked_if(is_partial(F, work.listed, visit), scores, F, head, row, key, -float("inf"))
-        scores = hide_keys_if_any(scores, F, start, end, diagonal, -float("inf"))
-    elif MASK:
-        scores = hide_keys(scores, F, start, end, diagonal, -float("inf"))
-    return scores
+    scores = hide_masked_if(is_partial(F, work.listed, visit), scores, F, head, row, key, -float("inf"))
+    return hide_keys_if_any(scores, F, work.key_start - key, work.key_end - key, head.shift + row - key, -float("inf"))
 
 
 @gluon.jit
@@ -122,8 +117,6 @@ def _consumer(
     staging: gl.shared_memory_descriptor, rings: Rings, S: Schedule, F: Features, ME: gl.constexpr,
 ) -> None:  # fmt: skip
     CONSUMERS: gl.constexpr = rings.q.full.shape[0]
-    KEYS: gl.constexpr = rings.k.buffers.shape[3]
-    IS_BANDED: gl.constexpr = F.mask_mod is None  # so that the blocks which need a mask lie at the two ends
     if ME == CONSUMERS - 1:
         pair_arrive(FREE_BARRIER)
     tiles, turn, step = count_tiles(S, S.offsets_q), first_step(), first_step()
@@ -136,21 +129,8 @@ def _consumer(
         wait_until_full(rings.q, turn * CONSUMERS + ME)
         context = work, head, row
         state = first_key_block(step, rings, F, _scores, context, work.last_visit, ME)
-
-        # Blocks from `full_start` up to `full_end` need no mask.
-        start, end = key_bounds(F, work.key_start, work.key_end, head.shift + row + 63, head.shift + row)
-        full_start, full_end = work.first_visit, work.last_visit
-        if IS_BANDED and F.right is not None:
-            full_end = gl.minimum(gl.maximum(end // KEYS, work.first_visit), full_end)
-            for visit in range(work.last_visit - 1, full_end - 1, -1):
-                state = next_key_block(state, rings, F, _scores, context, visit, ME, True)
-        if IS_BANDED and (F.left is not None or F.key_start is not None):
-            full_start = gl.minimum(gl.cdiv(start, KEYS), full_end)
-        for visit in range(full_end - 1, full_start - 1, -1):
-            state = next_key_block(state, rings, F, _scores, context, visit, ME, False)
-        if IS_BANDED and (F.left is not None or F.key_start is not None):
-            for visit in range(full_start - 1, work.first_visit - 1, -1):
-                state = next_key_block(state, rings, F, _scores, context, visit, ME, True)
+        for visit in range(work.last_visit - 1, work.first_visit - 1, -1):
+            state = next_key_block(state, rings, F, _scores, context, visit, ME, True)
         release(rings.q, turn * CONSUMERS + ME)
 
         out, row_max, row_sum, step = finish_key_blocks(state, rings)

@@ -18,7 +18,7 @@ from ..common.paging import Cache, find_slots, slot_offsets
 from .compat import copy_async, publish_copies
 from .key_blocks import Operands
 from .rings import Ring, acquire, first_step, peek, publish, release, ring_of, slot_of, wait_until_free
-from .stream_k import Batch, Cursor, Piece, take_piece
+from .stream_k import Batch, Cursor, Piece, advance, piece_at
 
 _THREADS = gl.constexpr(128)
 
@@ -112,7 +112,7 @@ def producer(
     SLOTS: gl.constexpr = rings.q.full.shape[0]
     turn, step = first_step(), first_step()
     while cursor.left > 0:
-        piece, cursor = take_piece(B, F, cursor)
+        piece = piece_at(B, F, cursor)
         _gather_keys(rings.k, step, K, T, piece, piece.blocks - 1)
         for i in range(SLOTS):
             _gather_queries(rings.q, turn * SLOTS + i, Q, piece, piece.row + 64 * i, B.GROUP)
@@ -122,7 +122,7 @@ def producer(
             if LOADS_V:
                 _gather_keys(rings.v, step, V, T, piece, block)
             step += 1
-        turn += 1
+        turn, cursor = turn + 1, advance(B, F, cursor)
 
 
 @gluon.jit
@@ -141,8 +141,9 @@ def widener(stored: Operands, wide: Operands, Q8: Float8, B: Batch, F: Features,
     """Stands between the producer and the consumer of an FP8 cache."""
     step = first_step()
     while cursor.left > 0:
-        piece, cursor = take_piece(B, F, cursor)
+        piece = piece_at(B, F, cursor)
         for _ in range(piece.blocks):
             _widen_slot(stored.k, wide.k, step, Q8)
             _widen_slot(stored.v, wide.v, step, Q8)
             step += 1
+        cursor = advance(B, F, cursor)

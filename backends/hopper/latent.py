@@ -21,7 +21,7 @@ from .key_blocks import Operands
 from .products import acc_layout, start_accumulate, zero_acc
 from .rings import Ring, acquire, first_step, peek, publish, release, wait_until_free, wait_until_full
 from .softmax import scale_rows
-from .stream_k import Batch, Cursor, Piece, take_piece
+from .stream_k import Batch, Cursor, Piece, advance, piece_at
 
 
 class Handover(NamedTuple):
@@ -73,7 +73,7 @@ def leader(
 ) -> None:  # fmt: skip
     turn, step = first_step(), first_step()
     while cursor.left > 0:
-        piece, cursor = take_piece(B, F, cursor)
+        piece = piece_at(B, F, cursor)
         is_bad, context = check_piece(Faults, T, B, piece), context_of(B, F, piece, piece.row, 1.0)
         out, row_sum = _zeros(CHUNKS), gl.zeros([64], gl.float32, gl.SliceLayout(1, acc_layout(B.KEYS)))
         row_max = row_sum + lowest_score(F.softmax_scale)
@@ -97,7 +97,7 @@ def leader(
         publish(H.weights, step + turn)
         store_totals(Out, R, B, piece, piece.row, peak, total)
         _store(Out, R, B, piece, out, factor, 0)
-        turn += 1
+        turn, cursor = turn + 1, advance(B, F, cursor)
 
 
 @gluon.jit
@@ -107,7 +107,7 @@ def follower(
     PER_ROW: gl.constexpr = gl.SliceLayout(1, acc_layout(64))
     turn, step = first_step(), first_step()
     while cursor.left > 0:
-        piece, cursor = take_piece(B, F, cursor)
+        piece = piece_at(B, F, cursor)
         out = _zeros(CHUNKS)
         for _ in range(piece.blocks):
             wait_until_full(rings.k, step)
@@ -120,4 +120,4 @@ def follower(
         factor = H.factors.load(PER_ROW)
         release(H.weights, step + turn)
         _store(Out, R, B, piece, out, factor, 1)
-        turn += 1
+        turn, cursor = turn + 1, advance(B, F, cursor)

@@ -16,8 +16,7 @@ from ..common.features import Features
 from ..common.paging import count_keys
 from ..common.visibility import key_bounds, live_keys
 
-_TILE_COST = gl.constexpr(1)  # in blocks: loading the queries and storing the output
-_CUT_COST = gl.constexpr(2)  # writing pieces and merging them
+_CUT_COST = gl.constexpr(2)  # in blocks: writing pieces and merging them
 _AT_ONCE = gl.constexpr(128)  # sequences
 _RUN = gl.constexpr(8)  # blocks start on a multiple of this, since gather.py looks up one page for as many keys
 
@@ -30,7 +29,8 @@ class Batch(NamedTuple):
     new: Any
     capacity: Any
     kv_heads: Any
-    team: Any  # its programs
+    TEAM: Any  # its programs
+    TILE_COST: Any  # in blocks: loading the queries and storing the output
     GROUP: Any
     ROWS: Any
     KEYS: Any
@@ -76,8 +76,8 @@ def _sequence(B: Batch, F: Features, batch: gl.tensor) -> Sequence:
     row_tiles, middle = gl.cdiv(queries.length * B.GROUP, B.ROWS), keys - (queries.length + 1) // 2
     start, end = live_keys(F, batch, keys)
     start, end = key_bounds(F, start, end, middle, middle)
-    cost = gl.cdiv(gl.maximum(end - start, 0), B.KEYS) + _TILE_COST
-    return Sequence(queries, keys, overflows, row_tiles, gl.cdiv(row_tiles * B.kv_heads, B.team), cost)
+    cost = gl.cdiv(gl.maximum(end - start, 0), B.KEYS) + B.TILE_COST
+    return Sequence(queries, keys, overflows, row_tiles, gl.cdiv(row_tiles * B.kv_heads, B.TEAM), cost)
 
 
 @gluon.jit
@@ -100,12 +100,12 @@ def start_of_share(B: Batch, F: Features) -> Cursor:
     for first in range(0, B.count, _AT_ONCE):
         costs, each = _costs(B, F, first)
         total, longest = total + gl.sum(costs, axis=0), gl.maximum(longest, gl.max(each, axis=0))
-    share = gl.cdiv(total, gl.num_programs(0) // B.team)
+    share = gl.cdiv(total, gl.num_programs(0) // B.TEAM)
     uncut = gl.cdiv(share, longest) * longest  # which cuts no tile if the sequences are equally long
     share = gl.where(uncut - share <= _CUT_COST, uncut, share)
 
     begin, batch, passed, earlier = (
-        gl.program_id(0) // B.team * share,
+        gl.program_id(0) // B.TEAM * share,
         gl.to_tensor(0),
         gl.to_tensor(0),
         gl.to_tensor(0),
@@ -120,7 +120,7 @@ def start_of_share(B: Batch, F: Features) -> Cursor:
 
 @gluon.jit
 def _tile_at(B: Batch, sequence: Sequence, at: gl.tensor) -> gl.tensor:
-    return at // sequence.cost * B.team + gl.program_id(0) % B.team
+    return at // sequence.cost * B.TEAM + gl.program_id(0) % B.TEAM
 
 
 @gluon.jit
@@ -149,10 +149,10 @@ def _skip_idle(B: Batch, F: Features, cursor: Cursor) -> Cursor:
 @gluon.jit
 def _row_tile(B: Batch, sequence: Sequence, tile: gl.tensor) -> gl.tensor:
     """Bundles come from the two ends in turn, so that under a causal mask every two have the average cost."""
-    rank, whole = tile % sequence.row_tiles, sequence.row_tiles // B.team
-    bundle = rank // B.team
+    rank, whole = tile % sequence.row_tiles, sequence.row_tiles // B.TEAM
+    bundle = rank // B.TEAM
     turned = gl.where(bundle % 2 == 0, bundle // 2, whole - 1 - bundle // 2)
-    return gl.where(bundle < whole, rank + (turned - bundle) * B.team, rank)
+    return gl.where(bundle < whole, rank + (turned - bundle) * B.TEAM, rank)
 
 
 @gluon.jit
@@ -162,7 +162,7 @@ def _block_at(at: gl.tensor, cost: gl.tensor, blocks: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def take_piece(B: Batch, F: Features, cursor: Cursor) -> tuple[Piece, Cursor]:
+def piece_at(B: Batch, F: Features, cursor: Cursor) -> Piece:
     """Only while `cursor.left` is above 0."""
     sequence = _sequence(B, F, cursor.batch)
     queries, keys, overflows, row_tiles, _, cost = sequence
@@ -176,8 +176,12 @@ def take_piece(B: Batch, F: Features, cursor: Cursor) -> tuple[Piece, Cursor]:
     high = gl.minimum(low + cursor.left, cost)
     first_block, end_block = _block_at(low, cost, blocks), _block_at(high, cost, blocks)
     origin, end = origin + first_block * B.KEYS, gl.minimum(origin + end_block * B.KEYS, end)
-    piece = Piece(
+    return Piece(
         cursor.batch, tile // row_tiles, row, queries, keys, overflows, origin, gl.maximum(origin, start), end,
         gl.maximum(end_block - first_block, 1), low == 0, gl.cdiv(cost - high, cursor.share),
     )  # fmt: skip
-    return piece, _skip_idle(B, F, _past_bundle(sequence, cursor))
+
+
+@gluon.jit
+def advance(B: Batch, F: Features, cursor: Cursor) -> Cursor:
+    return _skip_idle(B, F, _past_bundle(_sequence(B, F, cursor.batch), cursor))

@@ -10,7 +10,7 @@ from ..common import tuned
 from ..common.preparing import PreparingBackend
 from ..common.tiles import family_of
 from ..common.toolchain import require_triton
-from ..functions.mask_tensors import MaskedPasses
+from ..functions.masked import MaskedPasses
 from .backward import backward
 from .decode import decode
 from .forward import forward
@@ -37,7 +37,8 @@ class TritonCuda(PreparingBackend):
         self.tuned = {}
 
     def prepare(self, problem: Problem) -> Backend:
-        if problem.mask_shape and not problem.batch_invariant:  # which tiles it skips would depend on the call's size
+        # Whether a tensor's tiles are skipped depends on the call's size.
+        if problem.block_mask or (problem.mask_shape and not problem.batch_invariant):
             return MaskedPasses(problem, self._passes, reads_bytes=True)
         return self._passes(problem)
 

@@ -1,4 +1,4 @@
-"""The portable kernels and the fallback skip the tiles of a long mask tensor by themselves."""
+"""Masks as bits: the kernels and the fallback skip the tiles of a long mask tensor by themselves."""
 
 from dataclasses import replace
 
@@ -8,12 +8,16 @@ import torch
 pytest.importorskip("triton")
 
 import attnhub
+from attnhub.api.explain import checked_call
 from attnhub.backends.chunked import summary
-from attnhub.backends.triton import backend as portable
+from attnhub.backends.functions import masked
+from attnhub.backends.guards import padding, unseen_keys
 from attnhub.call.problem import has_long_mask
 from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
-from attnhub.conformance.verdict import check_call
+from attnhub.conformance.suite import CASES as SUITE_CASES
+from attnhub.conformance.verdict import check_call, check_case
+from attnhub.plugin import Tensors
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
 from tests.support.helpers import DEVICE, ON_CPU, on, qkv
@@ -23,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 
 @pytest.fixture
 def always_long(monkeypatch):
-    for module in portable, summary:
+    for module in masked, summary:
         monkeypatch.setattr(module, "has_long_mask", lambda problem: True)
 
 
@@ -115,3 +119,29 @@ def test_a_cuda_graph_replays_with_a_changed_mask():
     mask.logical_not_()
     graph.replay()
     torch.testing.assert_close(replayed, step(), rtol=0, atol=0)
+
+
+@on("block_mask", backward=True)
+@pytest.mark.parametrize("name", ["block-mask-cross", "block-mask-holes"])
+def test_a_function_whose_bits_would_be_too_large_runs_in_the_kernel(monkeypatch, name, backend):
+    monkeypatch.setattr(masked, "fits_as_bits", lambda tensors: False)
+    check_case(replace(SUITE_CASES[name], dtype=torch.bfloat16), backend, DEVICE)
+
+
+@pytest.mark.parametrize(("tokens", "heads", "fits"), [(16384, 1, True), (65536, 32, True), (65536, 8, False)])
+def test_bits_take_no_more_memory_than_q_and_the_output_unless_they_are_small(tokens, heads, fits):
+    mask = attnhub.block_mask(lambda b, h, i, j: j <= i, (1, 1, tokens, tokens), device="meta")
+    q = torch.empty(1, tokens, heads, 128, dtype=torch.bfloat16, device="meta")
+    assert masked.fits_as_bits(Tensors(q, q, q, block_mask=mask)) == fits
+
+
+@pytest.mark.parametrize("has_range", [False, True])
+@pytest.mark.parametrize("shape", [(2, 4, 300, 70), (2, 1, 300, 70), (1, 1, 1, 70), (1, 4, 300, 1)])
+def test_the_kernel_that_zeroes_unseen_keys_agrees_with_plain_pytorch(shape, has_range):
+    q, k, v = qkv(2, 300, 4, 24, keys=70, device=DEVICE)
+    mask = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.5 / shape[1] / shape[2]).to(DEVICE)
+    bounds = torch.tensor([[3, 0], [70, 41]], dtype=torch.int32, device=DEVICE)
+    keywords = {"mask": mask, "key_range": tuple(bounds)}
+    problem, tensors, _ = checked_call(q, k[:, :, ::2], v[:, :, ::2, :9], keywords)
+    got, wanted = (module.with_unseen_keys_zeroed(problem, tensors, has_range) for module in (unseen_keys, padding))
+    torch.testing.assert_close(got[1:3], wanted[1:3], rtol=0, atol=0)

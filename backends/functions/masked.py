@@ -1,4 +1,4 @@
-"""The passes of a call with a mask tensor, which run as those of a call with a block mask."""
+"""The passes of a call with a mask tensor or a block mask. Wherever that pays, either runs as bits."""
 
 from collections.abc import Callable
 
@@ -8,14 +8,22 @@ from attnhub.call.problem import has_long_mask
 from attnhub.plugin import Backend, Forward, Gradients, Problem, Tensors
 
 from ..common.launch import launcher_for
-from .mask_bits import BITS, pack
+from .mask_bits import BITS
+from .packing import bytes_as_bits, pack_function, pack_tensor
+
+_SMALL_BYTES = 2**26
+
+
+def fits_as_bits(tensors: Tensors) -> bool:
+    """Bits grow with the square of the length. Past the size of q and the output, kernels call the function itself."""
+    return bytes_as_bits(tensors.block_mask.blocks) <= max(2 * tensors.q.nbytes, _SMALL_BYTES)
 
 
 class MaskedPasses(Backend):
     def __init__(self, problem: Problem, prepare: Callable[[Problem], Backend], reads_bytes: bool) -> None:
-        """Kernels that can read the tensor itself do so where it is short, which saves two launches."""
-        self._with_bytes, self._with_bits = prepare(problem) if reads_bytes else None, prepare(_with_bits(problem))
-        self._launcher = launcher_for(problem)
+        """Kernels that can read a mask tensor itself do so where it is short, which saves three launches."""
+        self._as_given, self._with_bits = prepare(problem), prepare(_with_bits(problem))
+        self._launcher, self._reads_bytes = launcher_for(problem), reads_bytes
 
     def forward(self, problem: Problem, tensors: Tensors) -> Forward:
         passes, problem, tensors = self._call(problem, tensors, by_keys=False)
@@ -28,10 +36,12 @@ class MaskedPasses(Backend):
         return passes.backward(problem, tensors, saved, d_out, d_lse)
 
     def _call(self, problem: Problem, tensors: Tensors, by_keys: bool) -> tuple[Backend, Problem, Tensors]:
-        if self._with_bytes and not has_long_mask(problem):
-            return self._with_bytes, problem, tensors
-        assert tensors.mask is not None
-        bits = pack(self._launcher, problem, tensors.mask, by_keys)
+        if tensors.mask is None and fits_as_bits(tensors):
+            bits = pack_function(self._launcher, tensors.block_mask, by_keys)
+        elif tensors.mask is not None and (has_long_mask(problem) or not self._reads_bytes):
+            bits = pack_tensor(self._launcher, problem, tensors.mask, by_keys)
+        else:
+            return self._as_given, problem, tensors
         return self._with_bits, _with_bits(problem), tensors._replace(mask=None, block_mask=bits)
 
 
