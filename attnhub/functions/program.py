@@ -42,6 +42,13 @@ class Program(NamedTuple):
                 found.update(self.nodes[at].operands)
         return sorted(found)
 
+    def loads_per_score(self) -> bool:
+        """Whether it indexes a tensor by both the query and the key."""
+        axes: list[set[str]] = []
+        for node in self.nodes:
+            axes.append({node.op} & {"i", "j"} | {axis for each in node.operands for axis in axes[each]})
+        return any(self.nodes[at].op in ("load", "learned") and len(axes[at]) == 2 for at in self.needed())
+
     def learned(self) -> list[int]:
         return [at for at in self.needed() if self.nodes[at].op == "learned"]
 

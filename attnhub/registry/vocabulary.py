@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from attnhub.call.arguments import FEATURES
 from attnhub.call.problem import Problem, dtype_name, has_usual_scale
+from attnhub.functions.program import parse
 
 Pass = Literal["forward", "backward"]
 DType = Literal["float16", "bfloat16", "float32", "float64"]
@@ -38,8 +39,9 @@ else:
 
 # A circumstance needs no declaration, but a limit may name it.
 Circumstance = Literal[
-    "unequal_lengths", "returned_lse", "needed_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache"
-]
+    "unequal_lengths", "returned_lse", "needed_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache",
+    "score_lookup",
+]  # fmt: skip
 Trait = Feature | Circumstance
 
 # What a backend copes with by itself. For the rest, backends/guards spends a copy or a launch.
@@ -75,6 +77,7 @@ def circumstances_of(p: Problem) -> dict[Circumstance, str]:
         "needed_lse": p.needs_lse and ("return_lse" if p.returns_lse else "gradients"),
         "traced": p.traced and "torch.compile or another tracer",
         "gapped_cache": p.cache_layout != "rows" and "a cache that is a slice of a larger tensor",
+        "score_lookup": bool(p.score_mod and parse(p.score_mod).loads_per_score()) and "a table lookup for each score",
     }
     if p.bias_dtype is not None:
         found["foreign_bias"] = (

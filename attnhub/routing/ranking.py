@@ -14,6 +14,7 @@ from attnhub.registry.vocabulary import Pass
 from attnhub.routing.estimate import Estimate, Estimator
 from attnhub.routing.tables import measurements_for
 
+_HUB_US = 12.0  # host time that any call spends outside its backend, which the tables leave out
 _AUTOGRAD_US = 100.0  # host time that a training step spends outside the two passes
 _COPY_BYTES_PER_US = 1.2e6
 _NEW_SHAPE_SHARE = 1 / 2  # of calls: the worst loss is then the same whether shapes always repeat or never do
@@ -86,7 +87,7 @@ def _cost(name: str, pass_: Pass, estimate: Estimate, host_lead: float, problem:
     if problem.strided and spec.copies_strided:
         device += problem.tokens_q * problem.heads * problem.dim * problem.dtype.itemsize / _COPY_BYTES_PER_US
     copies = _padding_copies(spec, pass_, problem)
-    device, host = device + copies.device_us, host + copies.host_us
+    device, host = device + copies.device_us, host + copies.host_us + _HUB_US
     host = max(host - host_lead, 0)
     return max(device, host) + 0.02 * min(device, host)
 

@@ -56,8 +56,10 @@ def pipelines(kind: Kind, kernel: Kernel, tiles: TileSet, family: Family, is_amd
     if is_amd:
         found += [Tile(*now[:3], stages, waves=waves) for stages in depths[:2] for waves in (2, 3)]
     elif kernel != "decode":
-        caps = (128,) if now.warps == 8 else (128, 168)  # an SM has 64K registers
-        found += [Tile(*now[:3], stages, cap) for stages in (2, 3) for cap in caps]
+        caps = (128,) if now.warps == 8 else (80, 128, 168)  # an SM has 64K registers
+        own = now.keys if kernel in ("dkv", "dv") else now.queries
+        held = own * _accumulated(kind, kernel, tiles) // (32 * now.warps) + 24  # with fewer, ptxas fails
+        found += [Tile(*now[:3], stages, cap) for stages in (2, 3) for cap in caps if cap > held]
     return _allowed(kind, kernel, (tiles | {kernel: tile} for tile in found), family)
 
 

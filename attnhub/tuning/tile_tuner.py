@@ -31,6 +31,7 @@ from attnhub.tuning.trials import cases_of
 from attnhub.tuning.workers import Failure
 
 _BUILDERS_A_SEARCH = 5  # while one search has the GPU, the others keep the builders busy
+_LARGE_GAIN = 1.25
 _MARKER = Tile(16, 16, 1, 0)  # no family has it
 
 
@@ -106,21 +107,21 @@ class TileTuner:
 
     def _tune(self, at: int, rig: Rig, say: Callable[[str], None]) -> None:
         entry, kernels = self._work[at]
-        for kernel in kernels:
-            if kernel in entry.searched or rig.is_late:
-                continue
+        while not rig.is_late and (kernel := next((each for each in kernels if each not in entry.searched), None)):
             try:
                 before, entry = entry, Search(rig, entry, kernel).run()
             except Failure as failure:
                 say(f"{entry.kind}: skipped, since its {kernel} tile {entry.tiles[kernel]} fails: {failure}")
                 return
+            gain = entry.speedups.get(kernel, 1) / before.speedups.get(kernel, 1)
+            if kernel == "dkv" and gain > _LARGE_GAIN:  # the pass is timed whole, so a slow dkv hid what dq could gain
+                entry = entry.model_copy(update={"searched": tuple(each for each in entry.searched if each != "dq")})
             self._work[at] = entry, kernels
             if entry != before:
                 self._keep(entry)
             for fault in entry.faults[len(before.faults) :]:
                 say(f"{entry.kind}: left out {fault}")
             if entry.tiles != before.tiles:
-                gain = entry.speedups[kernel] / before.speedups.get(kernel, 1)
                 say(f"{entry.kind}: {kernel} {entry.tiles[kernel]}, {gain:.2f}x as fast as {before.tiles[kernel]}")
             elif kernel in entry.searched and kernel in entry.tiles:
                 say(f"{entry.kind}: {kernel} stays {entry.tiles[kernel]}")

@@ -21,14 +21,14 @@ from .mask_bits import WORDS, MaskBits
 from .steps import encode
 
 _BLOCK, _KEEPS, _HIDES = tl.constexpr(BLOCK), tl.constexpr(KEEPS), tl.constexpr(HIDES)
-_STEPS = tl.constexpr(4)  # blocks of a row in one program
+_READ, _PACKED = tl.constexpr(4), tl.constexpr(16)  # blocks of a row that one program summarizes, or packs
 
 
 @triton.jit
-def _locate(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, ...]:
+def _locate(rows: tl.tensor, columns: tl.tensor, STEPS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A program's plane, and the row and column of its first block."""
-    line = tl.program_id(0) // tl.cdiv(columns, _STEPS)
-    return line // rows, line % rows, tl.program_id(0) % tl.cdiv(columns, _STEPS) * _STEPS
+    line = tl.program_id(0) // tl.cdiv(columns, STEPS)
+    return line // rows, line % rows, tl.program_id(0) % tl.cdiv(columns, STEPS) * STEPS
 
 
 @triton.jit
@@ -49,11 +49,11 @@ _LOAD_TENSOR = tl.constexpr(_load_tensor)
 def summarize_tensor_kernel(
     Blocks: tl.tensor, values: tl.tuple, heads: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> None:
-    plane, row, first = _locate(rows, columns)
-    queries, keys = tl.arange(0, _BLOCK)[:, None], tl.arange(0, _STEPS * _BLOCK)[None, :]
+    plane, row, first = _locate(rows, columns, _READ)
+    queries, keys = tl.arange(0, _BLOCK)[:, None], tl.arange(0, _READ * _BLOCK)[None, :]
     is_kept = _load_tensor(plane // heads, plane % heads, row * _BLOCK, first * _BLOCK, queries, keys, values)
-    kept = tl.sum(tl.sum(is_kept.to(tl.int32).reshape(_BLOCK, _STEPS, _BLOCK), 2), 0)
-    column = first + tl.arange(0, _STEPS)
+    kept = tl.sum(tl.sum(is_kept.to(tl.int32).reshape(_BLOCK, _READ, _BLOCK), 2), 0)
+    column = first + tl.arange(0, _READ)
     scores = tl.minimum(values[5] - row * _BLOCK, _BLOCK) * tl.minimum(values[6] - column * _BLOCK, _BLOCK)
     summary = tl.where(kept > 0, _KEEPS, 0) | tl.where(kept < scores, _HIDES, 0)
     Blocks += (tl.cast(plane, tl.int64) * rows + row) * columns
@@ -73,11 +73,14 @@ def pack_kernel(
     Blocks: tl.tensor, ByQuery: tl.tensor, ByKey: tl.tensor, values: tl.tuple, heads: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, MASK: tl.constexpr,
 ) -> None:  # fmt: skip
-    plane, row, first = _locate(rows, columns)
+    plane, row, first = _locate(rows, columns, _PACKED)
     blocks, within = tl.cast(plane, tl.int64) * rows * columns, tl.arange(0, _BLOCK)
-    for step in range(tl.minimum(columns - first, _STEPS)):
+    Row, own = Blocks + blocks + tl.cast(row, tl.int64) * columns, first + tl.arange(0, _PACKED)
+    if tl.max(tl.load(Row + own, own < columns, 0)) != _KEEPS | _HIDES:
+        return  # before what the function makes of the queries, which the compiler moves out of the loop
+    for step in range(tl.minimum(columns - first, _PACKED)):
         column = first + step
-        if tl.load(Blocks + blocks + tl.cast(row, tl.int64) * columns + column) == _KEEPS | _HIDES:
+        if tl.load(Row + column) == _KEEPS | _HIDES:
             is_kept = MASK(
                 plane // heads, plane % heads, row * _BLOCK, column * _BLOCK, within[:, None], within[None, :], values
             )
@@ -104,9 +107,8 @@ def pack_tensor(launcher: Launcher, problem: Problem, mask: Tensor, by_keys: boo
     seq_q, seq_k = BLOCK if seq_q == 1 else seq_q, BLOCK if seq_k == 1 else seq_k  # an axis that broadcasts
     blocks = mask.new_empty(size=(batches, heads, ceil_div(seq_q, BLOCK), ceil_div(seq_k, BLOCK)))
     values = mask, *strides, seq_q, seq_k
-    launcher.launch(
-        summarize_tensor_kernel, _grid(blocks), (blocks, values, *blocks.shape[1:]), mask.get_device(), traits(values)
-    )
+    arguments = blocks, values, *blocks.shape[1:]
+    launcher.launch(summarize_tensor_kernel, _grid(blocks, _READ), arguments, mask.get_device(), traits(values))
     whole = blocks.expand(-1, -1, ceil_div(problem.seq_q, BLOCK), ceil_div(problem.seq_k, BLOCK)).contiguous()
     return MaskBits(whole, _pack(launcher, blocks, _LOAD_TENSOR, values, by_keys))
 
@@ -116,11 +118,12 @@ def _pack(launcher: Launcher, blocks: Tensor, function: Any, values: tuple[Any, 
     by_query = blocks.new_empty(size=(bytes_as_bits(blocks) // 4,), dtype=torch.int32)
     by_key = torch.empty_like(by_query) if by_keys else None
     arguments = blocks, by_query, by_key, values, heads, rows, columns, function
-    launcher.launch(pack_kernel, _grid(blocks), arguments, blocks.get_device(), (traits((blocks, values)), by_keys))
+    variant = traits((blocks, values, function)), by_keys
+    launcher.launch(pack_kernel, _grid(blocks, _PACKED), arguments, blocks.get_device(), variant)
     sizes = heads * rows * columns * (batches > 1), rows * columns * (heads > 1), rows, columns
     return by_query, by_query if by_key is None else by_key, blocks, *map(encode, sizes)
 
 
-def _grid(blocks: Tensor) -> tuple[int, int, int]:
+def _grid(blocks: Tensor, steps: tl.constexpr) -> tuple[int, int, int]:
     batches, heads, rows, columns = blocks.shape
-    return batches * heads * rows * ceil_div(columns, _STEPS.value), 1, 1
+    return batches * heads * rows * ceil_div(columns, steps.value), 1, 1

@@ -22,10 +22,10 @@ from .cache_config import CachePrepared
 from .cache_results import RECORD, Results, merge_pieces_kernel, store_columns, store_totals
 from .cache_rows import check_piece, context_of, scores_of_block, totals_of
 from .gather import Table, new_gathered_ring, producer, widener
-from .key_blocks import Operands, finish_key_blocks, first_key_block, next_key_block
+from .key_blocks import Operands, walk_key_blocks
 from .latent import follower, leader, new_handover
 from .products import FIRST, FREE_BARRIER, SECOND, await_earlier_kernel, pair_arrive
-from .rings import first_step, release, wait_until_full
+from .rings import first_step, release
 from .softmax import scale_rows
 from .stream_k import Batch, Cursor, advance, piece_at, start_of_share
 
@@ -46,13 +46,11 @@ def _consumer(
         row, is_bad = piece.row + 64 * ME, check_piece(Faults, T, B, piece)
         k_scale, v_scale = load_scales(Q8, piece.batch, piece.kv_head) if IS_FP8 else (1.0, 1.0)
         context = context_of(B, F, piece, row, k_scale)
-        wait_until_full(rings.q, turn * CONSUMERS + ME)
-        state = first_key_block(step, rings, F, scores_of_block, context, piece.blocks - 1, ME)
-        for block in range(piece.blocks - 2, -1, -1):
-            state = next_key_block(state, rings, F, scores_of_block, context, block, ME, True)
-        release(rings.q, turn * CONSUMERS + ME)
-
-        out, row_max, row_sum, step = finish_key_blocks(state, rings)
+        start, end = context.full_start - piece.origin, context.full_end - piece.origin
+        blocks = 0, piece.blocks - 1, gl.cdiv(start, B.KEYS), end // B.KEYS
+        out, row_max, row_sum, step = walk_key_blocks(  # one consumer waits for the memory, and gains by less code
+            step, rings, F, scores_of_block, context, blocks, turn * CONSUMERS + ME, ME, CONSUMERS > 1
+        )
         factor, peak, total = totals_of(B, F, piece, row, row_max, row_sum, is_bad)
         out = scale_rows(warpgroup_mma_wait(0, deps=[out]), factor * v_scale)
         release(rings.v, step)

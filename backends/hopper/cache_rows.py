@@ -46,7 +46,7 @@ def scores_of_block(dots: gl.tensor, F: Features, context: Context, block: gl.te
     head, tokens, origin, start, end, full_start, full_end, k_scale = context
     key, columns = origin + block * dots.shape[1], column_numbers(dots)
     scores, _ = modify_scores(dots * k_scale, F, head, 0, key, tokens, columns)
-    if (key < full_start) | (key + dots.shape[1] > full_end):
+    if MASK and (key < full_start) | (key + dots.shape[1] > full_end):
         positions = head.shift - key + tokens
         starts, ends = key_bounds(F, start - key, end - key, positions, positions)
         if F.left is not None or F.key_start is not None:

@@ -18,10 +18,10 @@ from ..common.softmax import softmax_end
 from ..common.visibility import key_bounds, live_keys
 from ..support.layout import aligned
 from .descriptors import describe, place_of
-from .key_blocks import finish_key_blocks, first_key_block, next_key_block
+from .key_blocks import walk_key_blocks
 from .prepared import Prepared
 from .products import FREE_BARRIER, pair_arrive
-from .rings import fill, first_step, new_blocks, new_ring, release, wait_until_full, write_block
+from .rings import fill, first_step, new_blocks, new_ring, release, write_block
 from .schedule import (
     UNSPECIALISED,
     Schedule,
@@ -35,7 +35,7 @@ from .schedule import (
     next_tile,
     receive_tile,
 )
-from .scores import hide_keys_if_any, hide_masked_if, scores_of
+from .scores import hide_keys, hide_keys_if_any, hide_masked_if, scores_of
 from .softmax import scale_rows
 
 
@@ -107,8 +107,13 @@ def _scores(dots: gl.tensor, F: Features, context: gl.tuple, visit: gl.tensor, M
     work, head, row = context  # `row` is this warpgroup's first query
     key = block_at(F, work.listed, visit) * dots.shape[1]
     scores, _ = scores_of(dots, F, head, row, key)
-    scores = hide_masked_if(is_partial(F, work.listed, visit), scores, F, head, row, key, -float("inf"))
-    return hide_keys_if_any(scores, F, work.key_start - key, work.key_end - key, head.shift + row - key, -float("inf"))
+    start, end, diagonal = work.key_start - key, work.key_end - key, head.shift + row - key
+    if F.mask_mod is not None:
+        scores = hide_masked_if(is_partial(F, work.listed, visit), scores, F, head, row, key, -float("inf"))
+        scores = hide_keys_if_any(scores, F, start, end, diagonal, -float("inf"))
+    elif MASK:
+        scores = hide_keys(scores, F, start, end, diagonal, -float("inf"))
+    return scores
 
 
 @gluon.jit
@@ -117,6 +122,7 @@ def _consumer(
     staging: gl.shared_memory_descriptor, rings: Rings, S: Schedule, F: Features, ME: gl.constexpr,
 ) -> None:  # fmt: skip
     CONSUMERS: gl.constexpr = rings.q.full.shape[0]
+    KEYS: gl.constexpr = rings.k.buffers.shape[3]
     if ME == CONSUMERS - 1:
         pair_arrive(FREE_BARRIER)
     tiles, turn, step = count_tiles(S, S.offsets_q), first_step(), first_step()
@@ -125,15 +131,11 @@ def _consumer(
         work = work_of(tile, S, F, rings)
         row = work.row + 64 * ME
         head = head_of(F, work.batch, work.head, work.queries.length, work.keys.length)
-
-        wait_until_full(rings.q, turn * CONSUMERS + ME)
-        context = work, head, row
-        state = first_key_block(step, rings, F, _scores, context, work.last_visit, ME)
-        for visit in range(work.last_visit - 1, work.first_visit - 1, -1):
-            state = next_key_block(state, rings, F, _scores, context, visit, ME, True)
-        release(rings.q, turn * CONSUMERS + ME)
-
-        out, row_max, row_sum, step = finish_key_blocks(state, rings)
+        start, end = key_bounds(F, work.key_start, work.key_end, head.shift + row + 63, head.shift + row)
+        visits = work.first_visit, work.last_visit, gl.cdiv(start, KEYS), end // KEYS
+        out, row_max, row_sum, step = walk_key_blocks(
+            step, rings, F, _scores, (work, head, row), visits, turn * CONSUMERS + ME, ME, F.mask_mod is None
+        )
         sink = None if F.sinks is None else gl.load(F.sinks + work.head)
         factor, lse = softmax_end(row_max, row_sum, F.softmax_scale, sink)
         if S.offsets_q is None:

@@ -1,7 +1,7 @@
 """A consumer's walk over blocks of keys, for the forward pass and cache calls.
 
 Each block's scores and softmax run beside P @ V of the block before it. The caller's function
-`SCORES(dots, F, context, block, MASK)` turns a block's dots into its scores.
+`SCORES(dots, F, context, block, MASK)` turns a block's dots into its scores. Without MASK, none is hidden.
 """
 
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ def _start_dots(rings: Operands, q_step: gl.tensor, k_step: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def first_key_block(
+def _first_block(
     step: gl.tensor, rings: Operands, F: Features, SCORES: gl.constexpr, context: gl.tuple, block: gl.tensor,
     ME: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
@@ -59,7 +59,7 @@ def first_key_block(
 
 
 @gluon.jit
-def next_key_block(
+def _next_block(
     state: gl.tuple, rings: Operands, F: Features, SCORES: gl.constexpr, context: gl.tuple, block: gl.tensor,
     ME: gl.constexpr, MASK: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:  # fmt: skip
@@ -90,8 +90,33 @@ def next_key_block(
 
 
 @gluon.jit
-def finish_key_blocks(state: gl.tuple, rings: Operands) -> tuple[gl.tensor, ...]:
-    """Starts the last product. Returns that, each row's reference score and sum, and the step of V to release."""
+def walk_key_blocks(
+    step: gl.tensor, rings: Operands, F: Features, SCORES: gl.constexpr, context: gl.tuple, blocks: gl.tuple,
+    q_step: gl.tensor, ME: gl.constexpr, HAS_EDGES: gl.constexpr,
+) -> tuple[gl.tensor, ...]:  # fmt: skip
+    """Returns the output, whose last product is still running, each row's reference and sum, and V's step to release.
+
+    `blocks` are the first and the last, and the start and end of those that need no mask. With HAS_EDGES the others
+    get loops of their own, which is 3% faster than a branch in SCORES.
+    """
+    HAS_LOW_EDGE: gl.constexpr = HAS_EDGES and (F.left is not None or F.key_start is not None)
+    first, last, full_start, full_end = blocks
+    wait_until_full(rings.q, q_step)
+    state = _first_block(step, rings, F, SCORES, context, last, ME)
+    low, high = first, last
+    if HAS_EDGES and F.right is not None:
+        high = gl.minimum(gl.maximum(full_end, first), last)
+        for block in range(last - 1, high - 1, -1):
+            state = _next_block(state, rings, F, SCORES, context, block, ME, True)
+    if HAS_LOW_EDGE:
+        low = gl.minimum(full_start, high)
+    for block in range(high - 1, low - 1, -1):
+        state = _next_block(state, rings, F, SCORES, context, block, ME, not HAS_EDGES)
+    if HAS_LOW_EDGE:
+        for block in range(low - 1, first - 1, -1):
+            state = _next_block(state, rings, F, SCORES, context, block, ME, True)
+    release(rings.q, q_step)
+
     out, packed, reference, sums, step = state
     out = start_accumulate(unpack(packed, rings.v.buffers.dtype), acquire(rings.v, step), out)
     return out, reference.row_max, gl.convert_layout(gl.sum(sums, axis=1), reference.row_max.type.layout), step

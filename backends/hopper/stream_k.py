@@ -76,7 +76,7 @@ def _sequence(B: Batch, F: Features, batch: gl.tensor) -> Sequence:
     row_tiles, middle = gl.cdiv(queries.length * B.GROUP, B.ROWS), keys - (queries.length + 1) // 2
     start, end = live_keys(F, batch, keys)
     start, end = key_bounds(F, start, end, middle, middle)
-    cost = gl.cdiv(gl.maximum(end - start, 0), B.KEYS) + B.TILE_COST
+    cost = gl.cdiv(gl.maximum(end - start, 1), B.KEYS) + B.TILE_COST
     return Sequence(queries, keys, overflows, row_tiles, gl.cdiv(row_tiles * B.kv_heads, B.TEAM), cost)
 
 

@@ -132,7 +132,19 @@ def test_a_captured_tensor_alone_may_need_a_gradient(backend):
     assert unused.grad == 0
 
 
-@pytest.mark.parametrize("gpu", ["h100", "a100", "rtx 4090", "b200", "t4", "mi300x", "gfx1100"])
+def test_on_hopper_only_a_lookup_for_each_score_leaves_its_own_kernels():
+    mask, table = attnhub.block_mask(lambda b, h, i, j: j <= i, (1, 1, 4096, 4096), device="meta"), torch.empty(4096)
+    table, operands = table.to("meta"), meta_qkv(seq=4096, dtype=torch.half, grad=True)
+    calls = [{"mask": mask}] + [
+        {"score_mod": function}
+        for function in (lambda s, b, h, i, j: s * table[i] + table[j], lambda s, b, h, i, j: s + table[i - j])
+    ]
+    decisions = [attnhub.explain(*operands, **keywords, gpu="h100") for keywords in calls]
+    assert [each.forward for each in decisions] == ["triton-hopper", "triton-hopper", "triton-cuda"]
+    assert {each.backward for each in decisions} == {"triton-hopper"}
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx 4090", "b200", "t4", "mi300x", "gfx1100"])
 def test_auto_takes_the_portable_kernels(gpu):
     mask = attnhub.block_mask(lambda b, h, i, j: j <= i, (1, 1, 4096, 4096), device="meta")
     for keywords in {"mask": mask}, {"score_mod": lambda score, b, h, i, j: score * 2}:
