@@ -40,7 +40,7 @@ def _read_tile(
         kind = tl.load(Blocks + at // WORDS * strides[1] + (rows // _BLOCK).to(tl.int64) * strides[0])
         word = tl.load(Bits + at * sizes[0] * _BLOCK + rows)
         word = tl.where(kind == _PARTIAL, word, tl.where(kind == _FULL, -1, 0)) >> (first % 32 + per_thread)
-        words = word if part == 0 else tl.where(fixed >> 5 == part, word, words)  # noqa: F821
+        words = word if part == 0 else tl.where(fixed >> 5 == part, word, words)  # type: ignore[has-type]  # noqa: F821
     return words & (1 << (fixed & 31)) != 0
 
 

@@ -240,7 +240,7 @@ def backward_kernel(
 def backward(
     prepared: Prepared, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
-    q, k, v, config = tensors.q, tensors.k, tensors.v, prepared.configs.backward(problem, tensors)
+    q, k, v, config = tensors.q, tensors.k, tensors.v, prepared.configs.backward(problem, tensors.block_mask)
     queries, _, width, _ = config.tile
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)

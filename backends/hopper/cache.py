@@ -84,7 +84,7 @@ def _run(
             (leader, (Out, R, Faults, T, rings, H, B, F, cursor, HALF)),
             (follower, (Out, R, rings, H, B, F, cursor, HALF)),
             (producer, (Q, K, V, T, rings, B, F, cursor, _NO)),
-        ], [4, 4], [192, 80])  # fmt: skip
+        ], [4, 4], [208, 72])  # fmt: skip
     elif K.pointer.dtype.element_ty == BYTE:
         stored = Operands(
             q_ring, new_gathered_ring(BYTE, KEYS, WIDTH, SLOTS, 1), new_gathered_ring(BYTE, KEYS, VALUE_WIDTH, SLOTS, 1)

@@ -1,9 +1,9 @@
 """Choosing the KernelConfig of each Hopper kernel. schedule.py explains the orders."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from attnhub.plugin import Problem, Tensors
+from attnhub.plugin import Problem
 
 from ..common.config import KernelConfig
 from ..common.launch import ceil_div, padded
@@ -121,12 +121,12 @@ class Configs:
             keys = problem.tokens_k // problem.batch + tile.keys // 2
         return ceil_div(blocks * problem.heads, self._num_sms) * rows * (per_key * keys + per_tile)
 
-    def backward(self, problem: Problem, tensors: Tensors) -> KernelConfig[BackwardTile]:
+    def backward(self, problem: Problem, mask: Any = None) -> KernelConfig[BackwardTile]:
         """For the kernel whose tiles are keys. Each split of a GQA group gets its own dK and dV, summed afterwards.
 
         That costs a pass over memory. It pays when Q, dO and dQ of the whole group overflow L2, or tiles are too few.
         """
-        has_own_lists = problem.block_mask and tensors.block_mask.blocks.shape[1] > 1  # a tile follows one list
+        has_own_lists = mask is not None and mask.blocks.shape[1] > 1  # a tile follows one list
         return self._backward[1 if self._group == 1 or has_own_lists else self._heads_per_tile(problem)]
 
     def _heads_per_tile(self, problem: Problem) -> int:

@@ -44,8 +44,12 @@ def any_peaks(HasPeaks: gl.tensor) -> gl.tensor:
 def _load_peaks(
     x: gl.tensor, P: Peaks, head: Head, first: gl.tensor, q0: gl.tensor, KEYS_ARE_ROWS: gl.constexpr
 ) -> gl.tensor:
-    queries = column_numbers(x) if KEYS_ARE_ROWS else row_numbers(x)
-    return gl.load(P.pointer + fresh(first + q0) + queries, mask=queries < head.length - q0, other=0.0)
+    Own = P.pointer + fresh(first + q0)
+    if KEYS_ARE_ROWS:
+        peaks = gl.load(Own + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout)))[None, :]
+    else:  # a tile of queries may end past the workspace's last block
+        peaks = gl.load(Own + gl.minimum(row_numbers(x), fresh(head.length - q0) - 1))
+    return peaks
 
 
 @gluon.jit

@@ -23,7 +23,8 @@ def backward(
     prepared: Prepared, problem: Problem, tensors: Tensors, saved: Forward, d_out: Tensor, d_lse: Tensor | None
 ) -> Gradients:
     q, k, v = tensors.q, tensors.k, tensors.v
-    config, launch, device = prepared.configs.backward(problem, tensors), prepared.launcher.launch, q.get_device()
+    config = prepared.configs.backward(problem, tensors.block_mask)
+    launch, device = prepared.launcher.launch, q.get_device()
     _, chunks, width, value_width = config.tile
     features, variant = bound = prepared.features.bind(problem, tensors)
     workspace, d_sinks = preprocess(prepared, problem, tensors, bound, saved, d_out, d_lse, config.tile)

@@ -97,7 +97,7 @@ def test_only_a_view_is_a_latent_cache():
         for gpu in ("h100", "mi300x")
         for v in (k[..., :512], k[..., 64:], other[..., :512])
     ]
-    assert routes == ["triton-cuda", *["sdpa-chunked"] * 2, "triton-rocm", *["sdpa-chunked"] * 2]
+    assert routes == ["triton-hopper", *["sdpa-chunked"] * 2, "triton-rocm", *["sdpa-chunked"] * 2]
 
 
 @on("tree_mask", call="cache")

@@ -271,3 +271,34 @@ def test_hoppers_training_kernels(compiler, variant, dim, dim_v):
     forward, *backward = assert_hopper_builds_well(compiler, case)
     assert forward == "forward_kernel"
     assert bool(backward) == ("backward" in declared_passes("triton-hopper", "sm_90", case))
+
+
+HOPPER_SERVING = {
+    "step": replace(STEP, dim=40, dim_v=24),
+    "chunk": replace(PAGED_STEP, queries=(200,), dim=128, page_size=12, packed_queries=True),
+    "latent": replace(LATENT, sinks=True),
+    "fp8": replace(PAGED_STEP, dim=256, cache_dtype=torch.float8_e4m3fn),
+    "wide-chunk": replace(STEP, queries=(200,), dim=256),
+    "unequal-chunk": replace(STEP, queries=(200,), dim=192, dim_v=128, page_size=1),
+    "narrow-latent": replace(LATENT, dim=320, dim_v=256),
+    "narrow-fp8": replace(STEP, dim=48, dim_v=128, cache_dtype=torch.float8_e4m3fnuz),
+}
+
+
+@pytest.mark.parametrize("name", [exhaustive_unless(at < 4, name) for at, name in enumerate(HOPPER_SERVING)])
+def test_hoppers_cache_kernel(compiler, name):
+    kernels = compiler(compile_ahead.build, "triton-hopper", "sm_90", HOPPER_SERVING[name])
+    assert_fit(kernels, "sm_90")
+    attention, merge = kernels[-2:]
+    assert (attention["kernel"], merge["kernel"]) == ("cache_kernel", "merge_pieces_kernel")
+    assert attention["spill"] <= 256 and not attention["serialised"] and not attention["idle_barriers"]
+
+
+@pytest.mark.parametrize("dim", [128, exhaustive_unless(False, 64), exhaustive_unless(False, 256)])
+def test_hoppers_kernels_with_a_mask_and_a_score_function(compiler, dim):
+    case = replace(BARE, dim=dim, block_mask="documents", score_mod="huge")
+    kernels = compiler(compile_ahead.build, "triton-hopper", "sm_90", case)
+    assert_fit(kernels, "sm_90")
+    products = [k for k in kernels if "serialised" in k]
+    assert len(products) == (2 if dim <= 128 else 4)
+    assert [k for k in products if k["spill"] > 256 or k["serialised"] or k["idle_barriers"]] == []

@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("triton")
 
+from attnhub.backends.hopper.cache_config import CachePrepared
 from attnhub.backends.hopper.config import Configs, forward_tiles
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
@@ -73,3 +74,19 @@ def test_the_long_cases_run_every_tile_and_order():
     assert {tile for dim in (64, 96, 128, 256) for tile in forward_tiles(dim, dim)} <= tiles
     orders = {(problem.call, problem.right, forward_config(problem).static_schedule) for problem in problems}
     assert {("dense", right, is_static) for right in (0, None) for is_static in (False, True)} <= orders
+
+
+@pytest.mark.parametrize("num_sms", [78, 114, 132])
+def test_a_cache_call_idles_few_sms_and_its_tile_holds_its_heads(num_sms):
+    for kv_heads, seq, dim, fp8 in itertools.product([1, 3, 8, 12], [1, 5, 700], range(8, 257, 24), [False, True]):
+        problem = problem_of(Workload(batch=3, seq=seq, cache=9000, heads=(4 * kv_heads, kv_heads), dim=dim, fp8=fp8))
+        tile, team, _ = CachePrepared(problem, num_sms).config(problem)
+        assert tile.chunks * tile.chunk_width >= dim and tile.value_width >= dim and tile.slots >= 2, problem
+        assert num_sms // team * team >= 0.96 * num_sms, problem
+
+
+def test_the_long_cases_run_every_kind_of_cache_kernel():
+    problems = [compile_ahead.problem_of(case) for case in LONG_CASES.values() if case.call == "cache"]
+    tiles, teams, merges = zip(*(CachePrepared(each, NUM_SMS).config(each) for each in problems), strict=True)
+    assert {(tile.rows, tile.is_shared) for tile in tiles} == {(64, False), (128, False), (64, True)}
+    assert set(teams) == {1, 2, 4, 8, 12} and len(set(merges)) == 2

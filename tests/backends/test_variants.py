@@ -18,6 +18,8 @@ PAGED = replace(STEP, page_size=16, rotary="halves", cache_starts=True, alibi="h
 
 TRAINING = {"forward_kernel", "merge_kernel", "dq_kernel", "dkv_kernel", "sum_splits_kernel"}
 PACKING = {"pack_kernel", "list_tiles_kernel"}
+READING = PACKING | {"summarize_tensor_kernel"}
+SERVING = {"append_kernel", "cache_kernel", "merge_pieces_kernel"}
 DECODING = {"append_kernel", "decode_kernel", "merge_kernel"}
 NARROW = {"forward_kernel", "preprocess_kernel", "backward_kernel", "postprocess_kernel"}
 WIDE = {"forward_kernel", "preprocess_kernel", "wide_queries_kernel", "wide_keys_kernel"}
@@ -26,10 +28,8 @@ CASES = {
     "plain": ("triton-cuda", Case(heads=1, dim=32, dim_v=24, scale=0.3), TRAINING),
     "float32": ("triton-cuda", replace(GQA, dtype=torch.float32), TRAINING),
     "featured": ("triton-cuda", replace(FEATURED, dropout_p=0.1), TRAINING - {"merge_kernel"}),
-    "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | PACKING | {"bias_gradient_kernel"}),
-    "functions": (
-        "triton-cuda", replace(GQA, block_mask="tiles", score_mod="gated"), TRAINING | {"list_tiles_kernel"},
-    ),
+    "bias": ("triton-cuda", replace(GQA, bias="hqk", mask="qk"), TRAINING | READING | {"bias_gradient_kernel"}),
+    "functions": ("triton-cuda", replace(GQA, block_mask="tiles", score_mod="gated"), TRAINING | PACKING),
     "packed-wide": ("triton-cuda", replace(PACKED, dim=256), TRAINING),
     "step": ("triton-cuda", STEP, DECODING),
     "paged": ("triton-cuda", PAGED, DECODING),
@@ -38,6 +38,10 @@ CASES = {
     "hopper-featured": ("triton-hopper", FEATURED, NARROW | {"sum_splits_kernel"}),
     "hopper-packed": ("triton-hopper", PACKED, NARROW | {"sum_splits_kernel", "tile_map_kernel"}),
     "hopper-wide": ("triton-hopper", replace(FEATURED, dim=256, dim_v=128), WIDE | {"sum_splits_kernel"}),
+    "hopper-functions": ("triton-hopper", Case(heads=12, block_mask="tiles", score_mod="hiding"), NARROW | PACKING),
+    "hopper-mask": ("triton-hopper", Case(heads=12, mask="qk"), NARROW | READING),
+    "hopper-paged": ("triton-hopper", PAGED, SERVING),
+    "hopper-mixed": ("triton-hopper", replace(STEP, packed_queries=True, cache_dtype=torch.float8_e5m2), SERVING),
 }  # fmt: skip
 
 

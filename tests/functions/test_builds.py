@@ -50,4 +50,4 @@ def test_functions_fit_in_shared_memory(compiler, architecture, dtype, dim):
 
 def test_new_lengths_numbers_and_tensors_build_nothing(compiler):
     builds = compiler(variants.builds_of_closures, [1001, 1024, 1300, 1536])
-    assert builds == {"list_tiles_kernel": 3, "forward_kernel": 1, "dq_kernel": 1, "dkv_kernel": 1}
+    assert builds == {"pack_kernel": 2, "list_tiles_kernel": 3, "forward_kernel": 1, "dq_kernel": 1, "dkv_kernel": 1}

@@ -159,7 +159,7 @@ class TestPlanning:
     @pytest.fixture(autouse=True)
     def planner(self, routes, stage):
         backend = stage.add_backend("planner", plan_ms=1.0)
-        write(routes, *(point(24, rate, planner=(10, 10), left=(30, 30)) for rate in (0.0, 0.5)))
+        write(routes, *(point(24, rate, planner=(110, 110), left=(130, 130)) for rate in (0.0, 0.5)))
         return backend
 
     def test_a_repeated_shape_moves_over(self):

@@ -1,6 +1,7 @@
 """Holding a backend to the oracle on the calls that its spec admits, and to a refusal on the others."""
 
 import contextlib
+import operator
 from dataclasses import replace
 
 import pytest
@@ -17,8 +18,8 @@ QKV = ("q", "k", "v")
 def is_declared(case, spec):
     """Read from the case itself, not through the selector. Only what no size can make void is counted."""
     is_cache, dims = case.call == "cache", (case.dim, case.dim_v or case.dim)
-    if case.latent and case.dim == 576:  # the last 64 channels do not count
-        dims = 512, dims[1]
+    if case.latent and spec.latent_dims and all(map(operator.le, dims, spec.latent_dims)):
+        dims = [min(dim, spec.head_dim.max) for dim in dims]
     training = case.grad and not is_cache
     used = {
         "gqa": case.kv_heads not in (None, case.heads),

@@ -50,6 +50,8 @@ LONG_CASES = {
     "decode-fp8-wide": replace(_RAGGED, cache_dtype=torch.float8_e4m3fn, dim=256, dtype=torch.float16),
     "drafts": replace(_RAGGED, queries=(5,) * 12, append=True, alibi="h", page_size=1),
     "prompt": replace(_RAGGED, queries=(1500,) * 2, keys=(0, 900), append=True),
+    "chunks": replace(_RAGGED, queries=(380,) * 2, keys=(7000, 2500), heads=16, kv_heads=4),
+    "decode-heads": replace(_RAGGED, kv_heads=8),
     "prompt-wide": replace(_RAGGED, queries=(300,) * 2, keys=(0, 2900), append=True, dim=256, page_size=None),
     "mixed": _MIXED,
     "mixed-window": replace(_MIXED, dim=64, window=(900, 0), cache_starts=True, sinks=True, softcap=9.0, page_size=12),

@@ -22,7 +22,7 @@ def empty_kernel(FAILS: tl.constexpr):
 
 def build(kernel, fails=False):
     with compiling_for("sm_90"), overlap.tracing_in_turn(kernel):
-        Launch(kernel, (fails,), None, 4).build()
+        Launch(kernel, (fails,), None, {}).build()
 
 
 def hash_meets_driver():

@@ -35,7 +35,7 @@ def _noting():
     noted = []
     binder_of = functools.cache(lambda kernel: kernel.create_binder()[-1])
 
-    def note(self, kernel, grid, arguments, device, variant, tile=None, warps=4):
+    def note(self, kernel, grid, arguments, device, variant, tile=None, warps=4, overlaps=False):
         build = str(binder_of(kernel)(*arguments)[1]), warps
         noted.append(((kernel.fn.__name__, self, kernel.fn, tile, variant), build, (grid, tile, plain(arguments))))
 

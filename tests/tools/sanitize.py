@@ -19,6 +19,7 @@ from tests.support.long_cases import LONG_CASES
 NAMES = (
     "more-queries", "everything", "every-windowed-feature", "value-dim", "packed-uneven-causal", "packed-deterministic",
     "images-80", "pages-of-24", "pages-alone", "decode-long-sinks", "cache-everything", "few-queries", "few-keys",
+    "block-mask-cross", "padding-mask", "mixed-window", "latent-drafts", "fp8",
 )  # fmt: skip
 
 

@@ -133,7 +133,9 @@ def test_the_search_finds_the_best_tiles_and_a_stopped_one_resumes(command, mode
 
     model.timed.clear()
     assert command()[0] == 0
-    assert {(tiles_of(job)["forward"], tiles_of(job)["dq"]) for job in model.timed} == {(BEST["forward"], BEST["dq"])}
+    assert {tiles_of(job)["forward"] for job in model.timed} == {BEST["forward"]}
+    # dQ's tile is searched again, but only beside a dkv tile that no longer hides its gains.
+    assert {tiles["dkv"] for tiles in map(tiles_of, model.timed) if tiles["dq"] != BEST["dq"]} == {BEST["dkv"]}
     assert tiles_in_a_new_process() == BEST
     checked = [job.call for job in model.checked if job.grad and tiles_of(job) == entry().tiles]
     assert checked == trials.cases_of(entry().kind, num_sms=4)
