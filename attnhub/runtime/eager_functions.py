@@ -25,7 +25,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: tuple["Plan", Problem, Tensors], *_differentiable: Tensor | None) -> Any:
         plan, problem, tensors = call
         out, lse, rng_state, plan = plan.forward(problem, tensors)
-        functions = tensors.score_mod, tensors.block_mask
+        functions = tensors.block_mask, tensors.score_mod
         ctx.call = plan, problem, rng_state, functions
         captured = [x for each in functions if each is not None for x in each.tensors]  # so that a change raises
         ctx.save_for_backward(out, lse, *tensors[: ops.TENSOR_COUNT], *captured)

@@ -12,7 +12,7 @@ from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import check_call
 from attnhub.functions.tracing import trace_score
-from tests.support.helpers import DEVICE, ON_CPU, PORTABLE, exhaustive_unless, meta_qkv, on, qkv
+from tests.support.helpers import DEVICE, ON_CPU, OURS, exhaustive_unless, meta_qkv, on, qkv
 from tests.support.random_functions import on_grid, random_mask, random_score
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
@@ -30,13 +30,21 @@ def random_case(seed):
     return replace(case, **{name: value for name, value in features.items() if draw.random() < 0.3})
 
 
+def hopper_case(seed):
+    """Longer and wider, for its larger tiles, and without what it leaves to the portable kernels."""
+    case = random_case(seed)
+    lengths = {"queries": (3 * case.queries[0],), "keys": (3 * case.keys[0],)}
+    return replace(case, **lengths, dim=4 * case.dim, dropout_p=0.0, bias=None, dtype=torch.bfloat16)
+
+
 SEEDS = [(seed, "sdpa-chunked") for seed in range(24)]
-SEEDS += [exhaustive_unless(seed < 4 and name != "triton-rocm", seed, name) for name in PORTABLE for seed in range(24)]
+SEEDS += [exhaustive_unless(seed < 4 and name != "triton-rocm", seed, name) for name in OURS for seed in range(24)]
 
 
 @pytest.mark.parametrize(("seed", "backend"), SEEDS)
 def test_random_functions_and_features_agree_with_the_oracle(seed, backend):
-    case = random_case(seed)
+    is_hopper = backend == "triton-hopper"
+    case = hopper_case(seed) if is_hopper else random_case(seed)
     inputs, shape = Inputs(case, DEVICE), (1, case.heads, *case.queries, *case.keys)
     arguments = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.keywords, "backend": backend}
     if seed % 3 != 1:
@@ -46,7 +54,7 @@ def test_random_functions_and_features_agree_with_the_oracle(seed, backend):
     if seed % 3 != 2:
         arguments["table"], arguments["make_score_mod"] = random_score(seed, shape, DEVICE)
         arguments["captured"] = ("table",)
-    wanted = "q", "k", "v", "bias", "sinks", "table"
+    wanted = "q", "k", "v", "bias", "sinks", *(() if is_hopper else ("table",))
     check_call(arguments, wanted, lambda like: inputs.random(*like.shape, dtype=like.dtype))
 
 
