@@ -32,15 +32,19 @@ _SIGNS = {
 }  # fmt: skip
 _TEMPLATES = {
     **{op: f"{{}} {sign} {{}}" for op, sign in _SIGNS.items()},
-    **{op: f"tl.{op}({{}})" for op in ("abs", "floor", "exp", "exp2", "sin", "cos", "sigmoid", "erf")},
+    **{op: f"tl.{op}({{}})" for op in ("abs", "floor", "exp", "exp2", "sigmoid", "erf")},
+    **{op: f"steps.{op}({{}})" for op in ("sin", "cos", "tanh", "log2")},
     **{op: f"steps.{op}({{}}, {{}})" for op in ("floor_divide", "remainder", "shift_left", "shift_right")},
     **{op: f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)" for op in ("minimum", "maximum")},
     **dict.fromkeys(("cast", "detach", "result"), "{}"),
-    "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})", "tanh": "steps.tanh({})",
-    "sqrt": "tl.sqrt({})", "log2": "steps.log2({})", "log": f"steps.log2({{}}) * {math.log(2)}",
+    "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})",
+    "sqrt": "tl.sqrt({})", "log": f"steps.log2({{}}) * {math.log(2)}",
 }  # fmt: skip
 # Those above may miss by an ulp or two, and so put i / 48 on the wrong side of a whole number.
-_EXACT = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})", "log": "tl.log({})", "log2": "tl.log2({})"}
+_EXACT = {
+    "div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})",
+    **{op: f"tl.{op}({{}})" for op in ("log", "log2", "sin", "cos")},
+}  # fmt: skip
 _STEPWISE = "floor", "floor_divide", "remainder"
 _BY_NUMBER = {"floor_divide": "divide_by", "remainder": "remainder_by"}
 

@@ -1,5 +1,7 @@
 """The steps of a user's function that Triton lacks, or defines otherwise than torch."""
 
+import math
+
 import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
@@ -10,6 +12,8 @@ from ..common.launch import INTERPRETED
 _IS_COMPILED = tl.constexpr(not INTERPRETED)
 _OFFSET = 2**62
 _OFFSET_CONSTANT = tl.constexpr(_OFFSET)
+_TURN = tl.constexpr(math.tau)
+_TURNS_HIGH, _TURNS_LOW = tl.constexpr(0.15915493667125702), tl.constexpr(6.4206382432985265e-09)
 
 
 def encode(x: int) -> int:
@@ -41,6 +45,36 @@ def log2(x: tl.tensor) -> tl.tensor:
     else:
         y = tl.log2(x)
     return y
+
+
+@triton.jit
+def _turns(x: tl.tensor) -> tl.tensor:
+    """The angle in turns, from -1/2 to 1/2. The two constants are the first 48 bits of 1 / (2 pi)."""
+    turns = tl.fma(x, _TURNS_HIGH, -tl.floor(x * _TURNS_HIGH + 0.5))
+    turns = tl.fma(x, _TURNS_LOW, turns)
+    return turns - tl.floor(turns + 0.5)
+
+
+@triton.jit
+def _sine_of_turns(turns: tl.tensor) -> tl.tensor:
+    """Taylor's series, for up to a quarter turn."""
+    angle = turns * _TURN
+    square, factor = angle * angle, 1.0
+    for n in tl.static_range(12, 0, -2):
+        factor = 1 - square * factor * (1 / (n * (n + 1)))
+    return tl.clamp(angle * factor, -1.0, 1.0, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sin(x: tl.tensor) -> tl.tensor:
+    """Triton's own has a loop for huge angles. Unrolled over a tile of scores, that takes minutes to compile."""
+    turns = _turns(x)
+    return _sine_of_turns(tl.where(tl.abs(turns) > 0.25, tl.where(turns > 0, 0.5, -0.5) - turns, turns))
+
+
+@triton.jit
+def cos(x: tl.tensor) -> tl.tensor:
+    return _sine_of_turns(0.25 - tl.abs(_turns(x)))
 
 
 @triton.jit

@@ -48,6 +48,12 @@ def test_functions_fit_in_shared_memory(compiler, architecture, dtype, dim):
     assert [need for need in needs if need[1] > SHARED_MEMORY[architecture] * 1024] == []
 
 
+@pytest.mark.parametrize("curve", ["sin", *(exhaustive_unless(False, name) for name in ("cos", "erf", "log1p"))])
+def test_no_curve_loops_over_an_array_for_each_score(compiler, curve):
+    """CUDA's sine does, for huge angles. Such code takes minutes to compile in Hopper's kernels."""
+    assert not compiler(compile_ahead.has_local_array, curve)
+
+
 def test_new_lengths_numbers_and_tensors_build_nothing(compiler):
     builds = compiler(variants.builds_of_closures, [1001, 1024, 1300, 1536])
     assert builds == {"pack_kernel": 2, "list_tiles_kernel": 3, "forward_kernel": 1, "dq_kernel": 1, "dkv_kernel": 1}

@@ -107,6 +107,21 @@ def test_division_by_a_number_is_exact_over_all_of_int32(scores):
         assert not apply_in_triton(trace_score(errors, scores), scores)[0].any()
 
 
+@pytest.mark.skipif(not PORTABLE, reason="needs Triton")
+@pytest.mark.parametrize("curve", [torch.sin, torch.cos])
+def test_sines_keep_float32s_accuracy_from_tiny_angles_to_a_million(curve, scores):
+    from tests.support.function_kernel import apply_in_triton
+
+    angles = scores * torch.logspace(-9, 6, SIZE, device=DEVICE)
+    angles[0] = torch.arange(-16, 16) * torch.pi / 2
+    angles[1, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    found = apply_in_triton(trace_score(lambda score, b, h, i, j: curve(score), angles), angles)[0]
+    truth = curve(angles.double())
+    torch.testing.assert_close(found.double(), truth, rtol=0, atol=5e-7, equal_nan=True)
+    torch.testing.assert_close(found[2:, :12].double(), truth[2:, :12], rtol=5e-7, atol=0)
+    assert not (found.abs() > 1).any()
+
+
 def test_the_docs_list_every_operator():
     section = (ROOT / "docs" / "masks.md").read_text().split("### Operators")[1].split("\n#")[0]
     assert NAMED.keys() - set(re.findall(r"`(\w+)`", section)) == set()

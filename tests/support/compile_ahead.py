@@ -191,6 +191,15 @@ def build_without_scales(case):
     return [kernel.name for kernel in built]
 
 
+def has_local_array(curve):
+    """Whether the portable forward kernel has one, with this function of each score."""
+    inputs = _inputs(_BARE)
+    with compiling_for("sm_90") as built:
+        keywords = inputs.keywords | {"score_mod": lambda score, b, h, i, j: getattr(score, curve)()}
+        launch_call(make_backend("triton-cuda", "sm_90"), inputs.q, inputs.k, inputs.v, keywords, backward=False)
+    return ".local" in built[-1].asm["ptx"]
+
+
 def forward_flaws(case):
     """Of the portable forward kernel on Hopper: whether its products are serialised, and its reductions of a tile."""
     with compiling_for("sm_90") as built:
