@@ -13,6 +13,11 @@ from torch import Tensor
 Kind = Literal["bool", "int", "long", "float"]  # 1, 32 and 64 bits, and the dtype of the softmax
 KINDS: tuple[Kind, ...] = ("bool", "int", "long", "float")  # in the order of promotion
 INPUTS = "score", "b", "h", "i", "j"  # the first nodes of every program
+_INSTRUCTIONS = {
+    "score": 0,
+    **dict.fromkeys(("div", "floor_divide", "remainder", "sigmoid"), 6),
+    **dict.fromkeys(("tanh", "sin", "cos", "erf", "pow"), 16),
+}
 
 
 class Node(NamedTuple):
@@ -42,12 +47,20 @@ class Program(NamedTuple):
                 found.update(self.nodes[at].operands)
         return sorted(found)
 
-    def loads_per_score(self) -> bool:
-        """Whether it indexes a tensor by both the query and the key."""
+    def per_score(self) -> list[Node]:
+        """The nodes that depend on the score, or on both the query and the key. A kernel shares the others."""
         axes: list[set[str]] = []
         for node in self.nodes:
-            axes.append({node.op} & {"i", "j"} | {axis for each in node.operands for axis in axes[each]})
-        return any(self.nodes[at].op in ("load", "learned") and len(axes[at]) == 2 for at in self.needed())
+            own = {"i", "j"} if node.op == "score" else {node.op} & {"i", "j"}
+            axes.append(own.union(*(axes[each] for each in node.operands)))
+        return [self.nodes[at] for at in self.needed() if len(axes[at]) == 2]
+
+    def loads_per_score(self) -> bool:
+        return any(node.op in ("load", "learned") for node in self.per_score())
+
+    def instructions_per_score(self) -> int:
+        """A rough count."""
+        return sum(_INSTRUCTIONS.get(node.op, 1) for node in self.per_score())
 
     def learned(self) -> list[int]:
         return [at for at in self.needed() if self.nodes[at].op == "learned"]

@@ -40,12 +40,14 @@ else:
 # A circumstance needs no declaration, but a limit may name it.
 Circumstance = Literal[
     "unequal_lengths", "returned_lse", "needed_lse", "traced", "foreign_bias", "broadcast_bias", "gapped_cache",
-    "score_lookup",
+    "score_lookup", "costly_score_mod",
 ]  # fmt: skip
 Trait = Feature | Circumstance
 
 # What a backend copes with by itself. For the rest, backends/guards spends a copy or a launch.
 Tolerance = Literal["nonfinite_key_range", "long_sequences", "long_deterministic_sequences", "bad_cache_indices"]
+
+_COSTLY = 16  # instructions for each score, as in one tanh
 
 GRADIENT_FEATURES: frozenset[Feature] = frozenset({"bias_grad", "sinks_grad", "score_mod_grad", "lse_grad"})
 CACHE_FEATURES: frozenset[Feature] = frozenset({
@@ -77,8 +79,11 @@ def circumstances_of(p: Problem) -> dict[Circumstance, str]:
         "needed_lse": p.needs_lse and ("return_lse" if p.returns_lse else "gradients"),
         "traced": p.traced and "torch.compile or another tracer",
         "gapped_cache": p.cache_layout != "rows" and "a cache that is a slice of a larger tensor",
-        "score_lookup": bool(p.score_mod and parse(p.score_mod).loads_per_score()) and "a table lookup for each score",
     }
+    if p.score_mod:
+        program = parse(p.score_mod)
+        found["score_lookup"] = program.loads_per_score() and "a table lookup for each score"
+        found["costly_score_mod"] = program.instructions_per_score() >= _COSTLY and "a costly score function"
     if p.bias_dtype is not None:
         found["foreign_bias"] = (
             p.bias_dtype != p.dtype and f"{dtype_name(p.bias_dtype)} bias with {dtype_name(p.dtype)} q"

@@ -17,6 +17,7 @@ from ..common.paging import count_keys
 from ..common.visibility import key_bounds, live_keys
 
 _CUT_COST = gl.constexpr(2)  # in blocks: writing pieces and merging them
+_LEAST_COST = gl.constexpr(6)  # of a tile of two consumers: a shorter one has too little work to hide its loads
 _AT_ONCE = gl.constexpr(128)  # sequences
 _RUN = gl.constexpr(8)  # blocks start on a multiple of this, since gather.py looks up one page for as many keys
 
@@ -77,6 +78,8 @@ def _sequence(B: Batch, F: Features, batch: gl.tensor) -> Sequence:
     start, end = live_keys(F, batch, keys)
     start, end = key_bounds(F, start, end, middle, middle)
     cost = gl.cdiv(gl.maximum(end - start, 1), B.KEYS) + B.TILE_COST
+    if B.ROWS > 64:
+        cost = gl.maximum(cost, _LEAST_COST)
     return Sequence(queries, keys, overflows, row_tiles, gl.cdiv(row_tiles * B.kv_heads, B.TEAM), cost)
 
 

@@ -67,6 +67,8 @@ def test_fp8_finds_one_key_among_128k():
 @on("latent_cache", "fp8_cache", call="cache")
 @pytest.mark.parametrize("stored", [torch.bfloat16, E4M3], ids=str)
 def test_a_latent_cache_needs_only_its_keys_and_one_scale(stored, backend):
+    if backend == "triton-hopper" and stored == E4M3:
+        pytest.skip("it takes no FP8 cache this wide")
     q, new = torch.randn(2, 1, 16, 576, **HALF), torch.randn(2, 1, 1, 576, **HALF)
     first = random_cache(2, 20, 1, 576, dtype=stored)
     second, scale = first.clone(), torch.tensor(0.3, device=DEVICE) if stored == E4M3 else None

@@ -33,7 +33,7 @@ def test_a_row_is_timed_and_checked(name):
 @pytest.mark.parametrize("name", ["chosen-blocks", "temperature"])
 def test_flex_attention_gets_the_same_call(name):
     ours, theirs = compare(small(name, seq=1024).make(DEVICE), ["auto", "torch-flex"], "forward", rounds=1)
-    assert (ours.route, theirs.skipped) == ("triton-cuda", None)
+    assert ours.route.startswith("triton") and theirs.skipped is None
     assert max(ours.error, theirs.error) < 2**-6
 
 

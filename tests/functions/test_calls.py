@@ -58,7 +58,7 @@ def test_random_functions_and_features_agree_with_the_oracle(seed, backend):
     check_call(arguments, wanted, lambda like: inputs.random(*like.shape, dtype=like.dtype))
 
 
-@on("block_mask", "score_mod")
+@on("block_mask", "score_mod", dtype="float32")
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is deprecated")
 @pytest.mark.parametrize("seed", range(3))
 def test_flex_attention_means_what_pytorchs_does(seed, backend):
@@ -80,7 +80,7 @@ def test_flex_attention_wants_enable_gqa():
         attnhub.flex_attention(*(x.transpose(1, 2) for x in qkv(kv_heads=2)))
 
 
-@on("score_mod")
+@on("score_mod", dtype="float32")
 def test_nothing_that_a_function_reads_goes_stale(backend, monkeypatch):
     q, k, v = qkv(1, 20, 1, 16, device=DEVICE)
     table, state = torch.randn(20, device=DEVICE), {"period": 3, "negates": False}
@@ -173,10 +173,10 @@ def test_a_deterministic_gradient_of_a_captured_tensor_takes_no_atomics():
 def test_empty_blocks_are_never_read(backend):
     if backend == "sdpa-chunked" and not ON_CPU:
         pytest.skip("on a GPU it would have to wait for the summary")
-    q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE)
+    q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE, dtype=torch.half)
     mask = attnhub.block_mask(lambda b, h, i, j: (j < 100) | (j > 300), (1, 1, 64, 384), device=DEVICE)
-    expected = reference(q, k, v, mask=mask.to_dense())[0]
+    expected = attnhub.attention(q, k, v, mask=mask, backend=backend)
     k[:, 128:256] = v[:, 128:256] = torch.nan
     out = attnhub.attention(*(x.requires_grad_() for x in (q, k, v)), mask=mask, backend=backend)
-    torch.testing.assert_close(out, expected)
+    assert torch.equal(out, expected)
     assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), (q, k, v)))

@@ -375,3 +375,21 @@ class TestShippedTable:
 def test_import_adds_under_a_quarter_of_a_second():
     script = "import time, torch; began = time.process_time(); import attnhub; print(time.process_time() - began)"
     assert min(float(run_python("-c", script).stdout) for _ in range(2)) < 0.25
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "dim", "routes"),
+    [
+        (lambda s, b, h, i, j: s * torch.tanh(i / 9) - torch.log(1 + (i - j).abs()), 64, ("hopper", "hopper")),
+        (lambda s, b, h, i, j: 20 * torch.tanh(s / 20), 128, ("cuda", "hopper")),
+        (lambda s, b, h, i, j: s + torch.cos((i - j) / 50), 64, ("cuda", "cuda")),
+    ],
+)
+def test_hopper_leaves_costly_score_functions_to_the_portable_kernels(score_mod, dim, routes):
+    decision = attnhub.explain(*meta_qkv(dim=dim, grad=True), score_mod=score_mod, gpu="H100")
+    assert (decision.forward, decision.backward) == tuple(f"triton-{name}" for name in routes)
+
+
+def test_a_few_queries_over_many_keys_get_a_kernel_that_splits_them():
+    decision = attnhub.explain(*meta_qkv(2, 48, 8, 128, keys=30000), backend="-fa2,-fa3,-fa4,-sdpa", gpu="H100")
+    assert decision.forward == "triton-cuda"

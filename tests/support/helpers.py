@@ -43,9 +43,10 @@ def backends_with(*features, call="dense", backward=False):
     return [name for name, s in supports.items() if s and call in s.calls and set(features) <= set(s.features)]
 
 
-def on(*features, call="dense", backward=False):
+def on(*features, call="dense", backward=False, dtype=None):
     """The backends that declare these features. Interpreted, triton-rocm would only repeat triton-cuda."""
     names = backends_with(*features, call=call, backward=backward)
+    names = [name for name in names if dtype in (None, *registry().specs[name].dtypes)]
     return pytest.mark.parametrize("backend", [only(name) for name in names if not (ON_CPU and name == "triton-rocm")])
 
 
