@@ -34,6 +34,7 @@ from .schedule import (
     new_mailbox,
     next_tile,
     receive_tile,
+    shift_if_unseen,
 )
 from .scores import hide_keys, hide_keys_if_any, hide_masked_if, scores_of
 from .softmax import scale_rows
@@ -89,14 +90,14 @@ def _producer(
     tile = next_tile(rings.mailbox, turn, S, static_schedule)
     while tile < tiles:
         work = work_of(tile, S, F, rings)
-        kv_head = work.head // S.group
-        fill(rings.k, step, k_desc, work.keys, kv_head, block_at(F, work.listed, work.last_visit) * KEYS)
+        kv_head, shift = work.head // S.group, shift_if_unseen(F, work.listed, work.keys.length)
+        fill(rings.k, step, k_desc, work.keys, kv_head, block_at(F, work.listed, work.last_visit) * KEYS + shift)
         for i in gl.static_range(CONSUMERS):
             fill(rings.q, turn * CONSUMERS + i, q_desc, work.queries, work.head, work.row + 64 * i)
         for visit in range(work.last_visit, work.first_visit - 1, -1):  # K runs one block ahead of V
             if visit > work.first_visit:
                 fill(rings.k, step + 1, k_desc, work.keys, kv_head, block_at(F, work.listed, visit - 1) * KEYS)
-            fill(rings.v, step, v_desc, work.keys, kv_head, block_at(F, work.listed, visit) * KEYS)
+            fill(rings.v, step, v_desc, work.keys, kv_head, block_at(F, work.listed, visit) * KEYS + shift)
             step += 1
         turn += 1
         tile = next_tile(rings.mailbox, turn, S, static_schedule)

@@ -23,6 +23,7 @@ from .schedule import (
     locate_firsts_first,
     locate_tile,
     next_dynamic_tile,
+    shift_if_unseen,
 )
 from .workspace import first_block_of
 
@@ -117,6 +118,7 @@ def producer(
     while tile < count_tiles(S, S.offsets_k):
         work = work_of(tile, S, F, QUERIES, DETERMINISTIC)
         head, visit, visits = first_visit(work, DETERMINISTIC)
+        key = work.key + shift_if_unseen(F, work.listed, work.keys.length)
         for done in range(visits):
             block = block_at(F, work.listed, visit)
             fill(sh.q, step, q_desc, work.queries, head, block * QUERIES, 2 * statistics_desc.block_type.nbytes)
@@ -125,11 +127,11 @@ def producer(
             tma_load(statistics_desc, [at + statistics_desc.shape[0] // 2], sh.q.full.index(slot), sh.delta.index(slot))
             if done == 0:  # after Q, whose slot is free sooner
                 for i in gl.static_range(PARTS):
-                    fill(sh.k, PARTS * turn + i, k_desc, work.keys, work.kv_head // splits, work.key + 64 * i)
+                    fill(sh.k, PARTS * turn + i, k_desc, work.keys, work.kv_head // splits, key + 64 * i)
             fill(sh.d_out, step, d_out_desc, work.queries, head, block * QUERIES)
             if LOADS_V and done == 0:
                 for i in gl.static_range(PARTS):
-                    fill(sh.v, PARTS * turn + i, v_desc, work.keys, work.kv_head // splits, work.key + 64 * i)
+                    fill(sh.v, PARTS * turn + i, v_desc, work.keys, work.kv_head // splits, key + 64 * i)
             head, visit = next_visit(head, visit, work, DETERMINISTIC)
             step += 1
         turn += 1

@@ -168,6 +168,12 @@ def listed_visits(S: Schedule, batch: gl.tensor, head: gl.tensor, tile: gl.tenso
 
 
 @gluon.jit
+def shift_if_unseen(F: Features, Listed: gl.tensor, length: gl.tensor) -> gl.tensor:
+    """A tile with an empty list still makes one visit. It loads zeros from past the keys, since those may be NaN."""
+    return 0 if F.mask_mod is None else gl.where(gl.load(Listed - 1) == 0, length, 0)
+
+
+@gluon.jit
 def block_at(F: Features, Listed: gl.tensor, visit: gl.tensor) -> gl.tensor:
     """Without a block mask, visits are numbered by their blocks."""
     return visit if F.mask_mod is None else gl.load(Listed + visit) >> 1

@@ -21,6 +21,7 @@ from .schedule import (
     new_mailbox,
     next_dynamic_tile,
     receive_tile,
+    shift_if_unseen,
 )
 from .scores import Peaks, any_peaks, hide_keys_if_any, hide_masked_if, recompute_weights, subtract_peaks
 from .workspace import first_block_of
@@ -55,14 +56,14 @@ def _producer(
     tile = next_dynamic_tile(rings.mailbox, turn, S)
     while tile < count_tiles(S, S.offsets_q):
         work = work_of(tile, S, F, rings)
-        kv_head = work.head // S.group
+        kv_head, shift = work.head // S.group, shift_if_unseen(F, work.listed, work.keys.length)
         for visit in range(work.last_visit, work.first_visit - 1, -1):
             block = block_at(F, work.listed, visit)
-            fill(rings.k, step, k_desc, work.keys, kv_head, block * KEYS)
+            fill(rings.k, step, k_desc, work.keys, kv_head, block * KEYS + shift)
             if visit == work.last_visit:
                 for i in gl.static_range(2):
                     fill(rings.q, 2 * turn + i, q_desc, work.queries, work.head, work.row + 64 * i)
-            fill(rings.v, step, v_desc, work.keys, kv_head, block * KEYS)
+            fill(rings.v, step, v_desc, work.keys, kv_head, block * KEYS + shift)
             if visit == work.last_visit:
                 for i in gl.static_range(2):
                     fill(rings.d_out, 2 * turn + i, d_out_desc, work.queries, work.head, work.row + 64 * i)

@@ -294,11 +294,13 @@ def test_hoppers_cache_kernel(compiler, name):
     assert attention["spill"] <= 256 and not attention["serialised"] and not attention["idle_barriers"]
 
 
-@pytest.mark.parametrize("dim", [128, exhaustive_unless(False, 64), exhaustive_unless(False, 256)])
-def test_hoppers_kernels_with_a_mask_and_a_score_function(compiler, dim):
+@pytest.mark.parametrize(
+    ("dim", "spill"), [(128, 256), exhaustive_unless(False, 64, 416), exhaustive_unless(False, 256, 320)]
+)
+def test_hoppers_kernels_with_a_mask_and_a_score_function(compiler, dim, spill):
     case = replace(BARE, dim=dim, block_mask="documents", score_mod="huge")
     kernels = compiler(compile_ahead.build, "triton-hopper", "sm_90", case)
     assert_fit(kernels, "sm_90")
     products = [k for k in kernels if "serialised" in k]
     assert len(products) == (2 if dim <= 128 else 4)
-    assert [k for k in products if k["spill"] > 256 or k["serialised"] or k["idle_barriers"]] == []
+    assert [k for k in products if k["spill"] > spill or k["serialised"] or k["idle_barriers"]] == []

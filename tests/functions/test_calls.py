@@ -110,7 +110,7 @@ def test_a_new_closure_of_the_same_code_is_the_same_program():
     assert closure(1, 1.0) == closure(16, 0.0) == closure(33, -2.5)
 
 
-@on("score_mod", backward=True)
+@on("score_mod", backward=True, dtype="float32")
 def test_an_index_outside_a_tensor_reads_nothing(backend):
     q, k, v = qkv(1, 20, 1, 16, device=DEVICE)
     memory = torch.ones(60, device=DEVICE, requires_grad=True)

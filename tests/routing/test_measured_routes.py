@@ -346,7 +346,7 @@ class TestShippedTable:
     def test_a_long_mask_tensor_goes_to_the_kernels_that_skip_its_tiles(self, seq, dim):
         mask = torch.empty(1, 1, seq, seq, dtype=torch.bool, device="meta")
         decision = attnhub.explain(*meta_qkv(1, seq, 12, dim, grad=True), mask=mask, gpu="h100")
-        assert (decision.forward, decision.backward) == ("triton-cuda",) * 2
+        assert (decision.forward, decision.backward) == ("triton-hopper",) * 2
 
     def test_the_unseen_shapes_are_unseen(self):
         seen = {*default_grid(), *load_suite(None, torch.device("cuda"), []).values()}
@@ -391,5 +391,7 @@ def test_hopper_leaves_costly_score_functions_to_the_portable_kernels(score_mod,
 
 
 def test_a_few_queries_over_many_keys_get_a_kernel_that_splits_them():
+    training = attnhub.explain(*meta_qkv(4, 64, 16, 64, keys=16384, grad=True), gpu="H100")
+    assert training.forward in ("triton-cuda", "fa2", "sdpa-flash")
     decision = attnhub.explain(*meta_qkv(2, 48, 8, 128, keys=30000), backend="-fa2,-fa3,-fa4,-sdpa", gpu="H100")
     assert decision.forward == "triton-cuda"
