@@ -11,7 +11,7 @@ from attnhub.bench import flex
 from attnhub.bench.compare import compare
 from attnhub.bench.suite import BenchWorkload
 from attnhub.registry.workloads import load_suite
-from tests.support.helpers import DEVICE
+from tests.support.helpers import DEVICE, OURS
 
 SUITE = load_suite(None, torch.device("cuda"), [], BenchWorkload)
 WITH_FUNCTIONS = [name for name, workload in SUITE.items() if workload.mask_mod or workload.score_mod]
@@ -33,7 +33,7 @@ def test_a_row_is_timed_and_checked(name):
 @pytest.mark.parametrize("name", ["chosen-blocks", "temperature"])
 def test_flex_attention_gets_the_same_call(name):
     ours, theirs = compare(small(name, seq=1024).make(DEVICE), ["auto", "torch-flex"], "forward", rounds=1)
-    assert ours.route.startswith("triton") and theirs.skipped is None
+    assert (ours.route, theirs.skipped) == ("triton-hopper" if "triton-hopper" in OURS else "triton-cuda", None)
     assert max(ours.error, theirs.error) < 2**-6
 
 

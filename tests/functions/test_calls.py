@@ -12,7 +12,7 @@ from attnhub.conformance.case import Case, Inputs
 from attnhub.conformance.oracle import reference
 from attnhub.conformance.verdict import check_call
 from attnhub.functions.tracing import trace_score
-from tests.support.helpers import DEVICE, ON_CPU, OURS, exhaustive_unless, meta_qkv, on, qkv
+from tests.support.helpers import DEVICE, ON_CPU, OURS, exhaustive_unless, finest_precision, meta_qkv, on, qkv
 from tests.support.random_functions import on_grid, random_mask, random_score
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
@@ -173,10 +173,13 @@ def test_a_deterministic_gradient_of_a_captured_tensor_takes_no_atomics():
 def test_empty_blocks_are_never_read(backend):
     if backend == "sdpa-chunked" and not ON_CPU:
         pytest.skip("on a GPU it would have to wait for the summary")
-    q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE, dtype=torch.half)
+    dtype, tolerance = finest_precision(backend)
+    q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE, dtype=dtype)
     mask = attnhub.block_mask(lambda b, h, i, j: (j < 100) | (j > 300), (1, 1, 64, 384), device=DEVICE)
-    expected = attnhub.attention(q, k, v, mask=mask, backend=backend)
+    expected = reference(q.float(), k.float(), v.float(), mask=mask.to_dense())[0].to(dtype)
+    unpoisoned = attnhub.attention(q, k, v, mask=mask, backend=backend)
     k[:, 128:256] = v[:, 128:256] = torch.nan
     out = attnhub.attention(*(x.requires_grad_() for x in (q, k, v)), mask=mask, backend=backend)
-    assert torch.equal(out, expected)
+    torch.testing.assert_close(out, expected, **tolerance)
+    assert torch.equal(out, unpoisoned)
     assert all(x.isfinite().all() for x in torch.autograd.grad(out.sum(), (q, k, v)))

@@ -21,7 +21,7 @@ from attnhub.plugin import Tensors
 from attnhub.registry.specs import registry
 from attnhub.registry.workloads import Workload
 from attnhub.routing.conversion import problem_of
-from tests.support.helpers import DEVICE, ON_CPU, on, qkv
+from tests.support.helpers import DEVICE, ON_CPU, finest_precision, on, qkv
 from tests.support.holding import is_declared
 
 pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
@@ -61,7 +61,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_it_agrees_with_the_oracle(always_long, name, backend):
     case, make_mask = CASES[name]
-    if not is_declared(case, registry().specs[backend]):
+    if backend == "triton-hopper" and not is_declared(case, registry().specs[backend]):
         pytest.skip("its spec refuses this case")
     inputs = Inputs(case, DEVICE)
     arguments = {"q": inputs.q, "k": inputs.k, "v": inputs.v, **inputs.keywords, "mask": make_mask()}
@@ -73,7 +73,8 @@ def test_it_agrees_with_the_oracle(always_long, name, backend):
 def test_empty_tiles_are_never_read_and_a_changed_mask_counts(always_long, backend):
     if backend == "sdpa-chunked" and not ON_CPU:
         pytest.skip("on a GPU it would have to wait for the summary")
-    q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE, dtype=torch.half)
+    dtype, tolerance = finest_precision(backend)
+    q, k, v = qkv(1, 64, 1, 16, keys=384, device=DEVICE, dtype=dtype)
     keys = torch.arange(384, device=DEVICE).expand(1, 1, 64, -1)
     mask = torch.empty_like(keys, dtype=torch.bool)
     for start in 0, 128:
@@ -81,9 +82,8 @@ def test_empty_tiles_are_never_read_and_a_changed_mask_counts(always_long, backe
         poisoned = v.clone()
         poisoned[:, start : start + 128] = torch.nan
         out = attnhub.attention(q, k, poisoned, mask=mask, finite_padding=True, backend=backend)
-        torch.testing.assert_close(
-            out, reference(q.float(), k.float(), v.float(), mask=mask)[0].half(), atol=1e-3, rtol=0
-        )
+        expected = reference(q.float(), k.float(), v.float(), mask=mask)[0].to(dtype)
+        torch.testing.assert_close(out, expected, **tolerance)
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,13 @@ def on(*features, call="dense", backward=False, dtype=None):
     return pytest.mark.parametrize("backend", [only(name) for name in names if not (ON_CPU and name == "triton-rocm")])
 
 
+def finest_precision(backend):
+    """float32 with `assert_close`'s own tolerance. A backend without it gets float16, and a tolerance for that."""
+    if "float32" in registry().specs[backend].dtypes:
+        return torch.float32, {}
+    return torch.float16, {"atol": 1e-3, "rtol": 0}
+
+
 def exhaustive_unless(is_always_run, *values):
     return pytest.param(*values, marks=() if is_always_run else pytest.mark.exhaustive)
 

@@ -73,10 +73,10 @@ class TestInTheInterpreter:
         forget_routing()
 
     def test_the_candidate_is_what_runs(self, job):
-        with mock.patch.object(launch, "_launch_through_triton", wraps=launch._launch_through_triton) as launched:
+        with mock.patch.object(launch, "_options", wraps=launch._options) as launched:
             [us] = trials.race("triton-cuda", CPU, [job._replace(grad=False)], 1)
             trials.check("triton-cuda", CPU, job._replace(call=Case(queries=(70,), heads=1, dim=16)))
-        assert us > 0 and {call.args[3]["num_stages"] for call in launched.call_args_list} == {7}
+        assert us > 0 and {call.args[0] for call in launched.call_args_list} == {Tile(128, 128, 4, 7)}
 
     def test_a_wrong_candidate_gets_no_time_and_passes_no_check(self, job, monkeypatch):
         def miscompiled(kernel, grid, *rest, right=launch._launch_through_triton):
