@@ -27,6 +27,8 @@ class Node(NamedTuple):
     - "integer", "float": the captured number in that slot;
     - "load": an entry of the captured tensor in that slot, with an operand for each axis;
     - "learned": a load that needs a gradient.
+
+    bounds.py adds "lowest" and "highest", of an operand over the tokens of a block.
     """
 
     op: str
@@ -47,12 +49,17 @@ class Program(NamedTuple):
                 found.update(self.nodes[at].operands)
         return sorted(found)
 
-    def per_score(self) -> list[Node]:
-        """The nodes that depend on the score, or on both the query and the key. A kernel shares the others."""
-        axes: list[set[str]] = []
+    def axes(self) -> list[set[str]]:
+        """For each node, which of "i" and "j" it depends on. The score depends on both."""
+        found: list[set[str]] = []
         for node in self.nodes:
             own = {"i", "j"} if node.op == "score" else {node.op} & {"i", "j"}
-            axes.append(own.union(*(axes[each] for each in node.operands)))
+            found.append(own.union(*(found[each] for each in node.operands)))
+        return found
+
+    def per_score(self) -> list[Node]:
+        """The nodes that depend on both the query and the key. A kernel shares the others."""
+        axes = self.axes()
         return [self.nodes[at] for at in self.needed() if len(axes[at]) == 2]
 
     def loads_per_score(self) -> bool:

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attnhub.functions.bounds import with_bounds
 from attnhub.functions.derivatives import with_derivatives
 from attnhub.functions.program import INPUTS, Function, Program, parse
 
@@ -39,6 +40,7 @@ _TEMPLATES = {
     **dict.fromkeys(("cast", "detach", "result"), "{}"),
     "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})",
     "sqrt": "tl.sqrt({})", "log": f"steps.log2({{}}) * {math.log(2)}",
+    "lowest": "tl.min({}, 1, keep_dims=True)", "highest": "tl.max({}, 1, keep_dims=True)",
 }  # fmt: skip
 # Those above may miss by an ulp or two, and so put i / 48 on the wrong side of a whole number.
 _EXACT = {
@@ -75,6 +77,13 @@ def mask_function(text: str) -> Any:
     program = parse(text)
     lines = "i, j = q0 + queries, k0 + keys", *_Writer(text, program).lines(), f"return v{program.results[0]}"
     return _compiled(parameters, lines)
+
+
+@functools.lru_cache(maxsize=1024)
+def bounds_function(text: str) -> Any:
+    """Each row of i and of j holds the tokens of a block. It returns the results of `with_bounds`, in a column."""
+    program = with_bounds(text)
+    return _compiled("b, h, i, j, C", [*_Writer(text, program).lines(), "return v{}, v{}".format(*program.results)])
 
 
 @functools.lru_cache(maxsize=1024)
