@@ -100,9 +100,9 @@ class Router:
 
     def _best(self, entry: Entry, passes: tuple[Pass, ...]) -> str | None:
         """A backend that plans each shape waits its turn (see history.py), unless only the fallback is behind it."""
-        specs, planner = registry().specs, None
+        specs, planner, forced = registry().specs, None, self._forces(entry, passes)
         for name in self.ranking.order[passes[0]]:
-            if name in entry.names and self._serves(name, passes, entry.forced):
+            if name in entry.names and self._serves(name, passes, forced):
                 if specs[name].plan_ms and not self.may_plan:
                     planner = planner or name
                 elif planner and specs[name].fallback:
@@ -111,6 +111,11 @@ class Router:
                     self.passed_over.update([planner] if planner else [])
                     return name
         return planner
+
+    def _forces(self, entry: Entry, passes: tuple[Pass, ...]) -> bool:
+        """A name such as "triton" lifts the `unless_forced` limits only if it has no fused backend within them."""
+        names = [name for name in self.ranking.order[passes[0]] if name in entry.names and name != fallback().name]
+        return entry.forced and not any(self._serves(name, passes, forced=False) for name in names)
 
     def _serves(self, name: str, passes: tuple[Pass, ...], forced: bool) -> bool:
         # The spec comes first, so that a backend is imported only for a call that it may serve.
@@ -138,10 +143,10 @@ class Router:
         found = probing.installed(name, self.target)
         reasons = [found.reason] if found.reason else []
         found = expected if found.reason else found
-        reasons += self._reasons_for_pass(name, found, "forward", entry.forced)
-        if self.problem.grad:
-            backward = self._reasons_for_pass(name, found, "backward", entry.forced)
-            reasons += [f"backward: {reason}" for reason in backward if reason not in reasons]
+        for pass_ in self.passes:
+            forced = self._forces(entry, self.passes if self.problem.dropout_p else (pass_,))
+            own = [reason for reason in self._reasons_for_pass(name, found, pass_, forced) if reason not in reasons]
+            reasons += own if pass_ == "forward" else [f"backward: {reason}" for reason in own]
         if name in self.passed_over and not reasons:
             reasons.append(f"would take {registry().specs[name].plan_ms:g} ms to plan this shape, and may not repay it")
         return list(dict.fromkeys(reasons))

@@ -66,6 +66,15 @@ def test_the_text(way, text, keywords, expected, basis, monkeypatch):
     assert (decision.forward, decision.backward, decision.basis) == (expected, None, basis)
 
 
+def test_a_name_for_several_backends_passes_over_one_that_auto_would():
+    q, k = meta_qkv(2, 48, 8, 128)[0], meta_qkv(2, 30_000, 8, 128)[0]
+    decision = attnhub.explain(q, k, k, gpu="h100", backend="triton")
+    assert decision.forward == "triton-cuda"
+    assert "does not split the keys" in decision.rejected["triton-hopper"][0]
+    for text in "triton-hopper", "triton,-triton-cuda":
+        assert attnhub.explain(q, k, k, gpu="h100", backend=text).forward == "triton-hopper"
+
+
 def test_a_forced_choice_never_falls_back_and_gives_each_reason():
     with pytest.raises(attnhub.UnsupportedError) as caught:
         on_a100("fa3,cudnn,hopper", **SINKS)
