@@ -129,11 +129,12 @@ def cache_kernel(
     lse_stride: gl.tensor, Parts: gl.tensor, Records: gl.tensor, seq_q: gl.tensor, new: gl.tensor, kv_heads: gl.tensor,
     batches: gl.tensor, TEAM: gl.constexpr, GROUP: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr,
     SLOTS: gl.constexpr, CHUNKS: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, LATENT: gl.constexpr,
-    TILE_COST: gl.constexpr,
+    TILE_COST: gl.constexpr, LEAST_COST: gl.constexpr,
 ) -> None:  # fmt: skip
     _run(  # a tuple keeps its constants as an argument, and not in a variable
         Q, K, V, None if P is None else Table(P.table, P.size, table_stride, pages),
-        Batch(Lengths, Offsets, batches, seq_q, new, capacity, kv_heads, TEAM, TILE_COST, GROUP, ROWS, KEYS),
+        Batch(Lengths, Offsets, batches, seq_q, new, capacity, kv_heads, TEAM, TILE_COST, LEAST_COST, GROUP, ROWS,
+              KEYS),
         Results(Lse, lse_stride, Parts, Records), Out, F, Q8, Faults, SLOTS, CHUNKS, WIDTH, VALUE_WIDTH, LATENT,
     )  # fmt: skip
 

@@ -28,6 +28,7 @@ class CacheTile(NamedTuple):
     value_width: int
     is_shared: bool  # whether two consumers share the rows, as in latent.py
     cost: int  # of starting and ending a tile, in blocks of keys. Decoding hides it behind its loads
+    least_cost: int = 1  # of a whole tile. With two consumers, a shorter one has too little work to hide its loads
 
 
 class MergeTile(NamedTuple):
@@ -52,7 +53,8 @@ def cache_tile(problem: Problem, consumers: int) -> CacheTile:
     if problem.cache_dtype:  # its widener takes the second consumer's registers
         return CacheTile(64, keys, _MOST_SLOTS, 1, width, value_width, False, 0)
     slots = max(_IN_FLIGHT_BYTES // (2 * keys * (key_width + value_width)), 2)
-    return CacheTile(rows, keys, min(slots, _MOST_SLOTS), chunks, width, value_width, False, consumers - 1)
+    costs = (0, 1) if consumers == 1 else (1, 6)
+    return CacheTile(rows, keys, min(slots, _MOST_SLOTS), chunks, width, value_width, False, *costs)
 
 
 class CachePrepared:

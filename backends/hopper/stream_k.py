@@ -17,7 +17,6 @@ from ..common.paging import count_keys
 from ..common.visibility import key_bounds, live_keys
 
 _CUT_COST = gl.constexpr(2)  # in blocks: writing pieces and merging them
-_LEAST_COST = gl.constexpr(6)  # of a tile of two consumers: a shorter one has too little work to hide its loads
 _AT_ONCE = gl.constexpr(128)  # sequences
 _RUN = gl.constexpr(8)  # blocks start on a multiple of this, since gather.py looks up one page for as many keys
 
@@ -31,7 +30,8 @@ class Batch(NamedTuple):
     capacity: Any
     kv_heads: Any
     TEAM: Any  # its programs
-    TILE_COST: Any  # in blocks: loading the queries and storing the output
+    TILE_COST: Any  # these two are a CacheTile's
+    LEAST_COST: Any
     GROUP: Any
     ROWS: Any
     KEYS: Any
@@ -77,9 +77,7 @@ def _sequence(B: Batch, F: Features, batch: gl.tensor) -> Sequence:
     row_tiles, middle = gl.cdiv(queries.length * B.GROUP, B.ROWS), keys - (queries.length + 1) // 2
     start, end = live_keys(F, batch, keys)
     start, end = key_bounds(F, start, end, middle, middle)
-    cost = gl.cdiv(gl.maximum(end - start, 1), B.KEYS) + B.TILE_COST
-    if B.ROWS > 64:
-        cost = gl.maximum(cost, _LEAST_COST)
+    cost = gl.maximum(gl.cdiv(gl.maximum(end - start, 1), B.KEYS) + B.TILE_COST, B.LEAST_COST)
     return Sequence(queries, keys, overflows, row_tiles, gl.cdiv(row_tiles * B.kv_heads, B.TEAM), cost)
 
 
