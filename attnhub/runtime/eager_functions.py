@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from attnhub.runtime.plan import Plan
 
 
-def attend(plan: "Plan", problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor]:
+def attend(plan: "Plan", problem: Problem, tensors: Tensors) -> tuple[Tensor, Tensor | None]:
     learned = tensors.score_mod.tensors if problem.score_mod_grad else ()
-    return _apply((plan, problem, tensors), *tensors[: ops.DIFFERENTIABLE], *learned)
+    count = ops.DIFFERENTIABLE if learned or problem.bias_grad or problem.sinks_grad else 3
+    results = _apply((plan, problem, tensors), *tensors[:count], *learned)
+    return results if problem.returns_lse else (results, None)
 
 
 class _Attention(torch.autograd.Function):
@@ -29,11 +31,13 @@ class _Attention(torch.autograd.Function):
         ctx.call = plan, problem, rng_state, functions
         captured = [x for each in functions if each is not None for x in each.tensors]  # so that a change raises
         ctx.save_for_backward(out, lse, *tensors[: ops.TENSOR_COUNT], *captured)
+        if not problem.returns_lse:
+            return out
         ops.declare_lse(ctx, lse, problem.lse_grad)
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         plan, problem, rng_state, functions = ctx.call
         out, lse, *inputs = ctx.saved_tensors
         tensors, incoming = Tensors(*inputs[: ops.TENSOR_COUNT], *functions), (d_out, d_lse)

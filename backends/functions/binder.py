@@ -9,6 +9,7 @@ from attnhub.plugin import CacheTensors, Problem, Tensors
 
 from ..common.direct_launch import traits
 from ..common.features import FeatureBinder, Features
+from ..common.launch import new_tuple
 from ..common.tiles import Family
 from .codegen import mask_function, score_function, values_of
 from .mask_bits import MaskBits
@@ -17,10 +18,8 @@ from .mask_bits import MaskBits
 class FunctionBinder(FeatureBinder):
     def __init__(self, problem: Problem, family: Family) -> None:
         super().__init__(problem, family)
-        self._programs = {
-            "score_mod": score_function(problem.score_mod) if problem.score_mod else None,
-            "mask_mod": mask_function(problem.block_mask) if problem.block_mask else None,
-        }
+        self._score = score_function(problem.score_mod) if problem.score_mod else None
+        self._mask = mask_function(problem.block_mask) if problem.block_mask else None
 
     def bind(self, problem: Problem, tensors: Tensors) -> tuple[Features, Hashable]:
         return self._with_values(*super().bind(problem, tensors), tensors.score_mod, tensors.block_mask)
@@ -31,8 +30,9 @@ class FunctionBinder(FeatureBinder):
     def _with_values(self, features: Features, variant: Hashable, score: Any, mask: Any) -> tuple[Features, Hashable]:
         of_score = score and values_of(score)
         of_mask = mask and (mask.values if type(mask) is MaskBits else values_of(mask.function))
-        features = features._replace(**self._programs, score_values=of_score, mask_values=of_mask)
-        return features, (variant, _tensor_traits(of_score or ()), _tensor_traits(of_mask or ()))
+        features = new_tuple(Features, (*features[:-4], self._score, of_score, self._mask, of_mask))
+        # Every integer is encoded, and so has the same traits.
+        return features, (variant, traits([x for x in (of_score or ()) + (of_mask or ()) if type(x) is not int]))
 
 
 def binder_for(problem: Problem, family: Family) -> FeatureBinder:
@@ -41,7 +41,3 @@ def binder_for(problem: Problem, family: Family) -> FeatureBinder:
 
 def with_gradients(features: Features, tensors: Tensors, gradients: Sequence[Tensor | None]) -> Features:
     return features._replace(score_values=values_of(tensors.score_mod, gradients))
-
-
-def _tensor_traits(values: tuple[Any, ...]) -> Hashable:
-    return traits([x for x in values if isinstance(x, Tensor)])

@@ -52,10 +52,11 @@ _BY_NUMBER = {"floor_divide": "divide_by", "remainder": "remainder_by"}
 
 
 def values_of(function: Function, gradients: Sequence[Tensor | None] = ()) -> tuple[Any, ...]:
-    values: list[Any] = [*map(encode, function.integers), *function.floats]
-    values += [encode(reciprocal(function.integers[slot])) for slot in _divisors(function.text).values()]
+    integers = function.integers
+    values: list[Any] = [*encode(*integers), *function.floats]
+    values += encode(*[reciprocal(integers[slot]) for slot in _divisors(function.text).values()])
     for x in function.tensors:
-        values += x.view(torch.uint8) if x.dtype == torch.bool else x, *map(encode, (*x.shape, *x.stride()))
+        values += x.view(torch.uint8) if x.dtype == torch.bool else x, *encode(*x.shape, *x.stride())
     values += [x for x in gradients if x is not None]
     return tuple(values) or (0.0,)  # no launcher has to take an empty tuple
 

@@ -121,7 +121,7 @@ def _pack(launcher: Launcher, blocks: Tensor, function: Any, values: tuple[Any, 
     variant = traits((blocks, values, function)), by_keys
     launcher.launch(pack_kernel, _grid(blocks, _PACKED), arguments, blocks.get_device(), variant)
     sizes = heads * rows * columns * (batches > 1), rows * columns * (heads > 1), rows, columns
-    return by_query, by_query if by_key is None else by_key, blocks, *map(encode, sizes)
+    return by_query, by_query if by_key is None else by_key, blocks, *encode(*sizes)
 
 
 def _grid(blocks: Tensor, steps: tl.constexpr) -> tuple[int, int, int]:

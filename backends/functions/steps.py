@@ -16,9 +16,9 @@ _TURN = tl.constexpr(math.tau)
 _TURNS_HIGH, _TURNS_LOW = tl.constexpr(0.15915493667125702), tl.constexpr(6.4206382432985265e-09)
 
 
-def encode(x: int) -> int:
-    """Triton builds again when an integer in a tuple changes its width, is 1 or divides by 16. This one never does."""
-    return _OFFSET + 2 * x + 1
+def encode(*integers: int) -> list[int]:
+    """Triton builds again when an integer in a tuple changes its width, is 1 or divides by 16. These never do."""
+    return [_OFFSET + 2 * x + 1 for x in integers]
 
 
 def reciprocal(divisor: int) -> int:

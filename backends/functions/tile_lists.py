@@ -100,8 +100,8 @@ def list_tiles(
     (rows, columns), sizes = (counts[::-1], sizes[::-1]) if by_keys else (counts, sizes)
     entries = blocks.new_empty(size=(batches, heads, rows, 1 + columns), dtype=torch.int32)
     batch_stride, head_stride, row_stride, _ = entries.stride()
-    lists = TileLists(entries, *map(encode, (batch_stride * (batches > 1), head_stride * (heads > 1), row_stride)))
-    strides = encode(heads * plane * (own_batches > 1)), encode(plane)
+    lists = TileLists(entries, *encode(batch_stride * (batches > 1), head_stride * (heads > 1), row_stride))
+    strides = encode(heads * plane * (own_batches > 1), plane)
     arguments = blocks, lists, features, seq_q, seq_k, heads, *strides, *sizes, by_keys
     variant = variant, sizes, by_keys, blocks.data_ptr() & 15
     launcher.launch(list_tiles_kernel, (batches * heads * rows, 1, 1), arguments, blocks.get_device(), variant, warps=1)

@@ -105,10 +105,12 @@ class Configs:
         return KernelConfig(tile, 1, ceil_div(3 * self._num_sms * min(seq_q, seq_k), seq_k))
 
     def _forward_tile(self, problem: Problem) -> ForwardTile:
+        if len(self._tiles) == 1:
+            return self._tiles[0]
         if self._is_plain:
             return min(self._tiles, key=lambda tile: self._forward_cost(problem, tile))
         is_long = self._widest <= 64 and min(problem.seq_q, problem.seq_k) >= _LONG_WINDOW
-        return self._tiles[is_long and len(self._tiles) > 1 and (problem.left is None or problem.left >= _LONG_WINDOW)]
+        return self._tiles[is_long and (problem.left is None or problem.left >= _LONG_WINDOW)]
 
     def _forward_cost(self, problem: Problem, tile: ForwardTile) -> float:
         """The work of the busiest program, with its padding, which for 257 tokens can be more than half."""
