@@ -1,5 +1,6 @@
 """What the portable kernels' host code works out once for a problem. None of it depends on the problem's sizes."""
 
+from attnhub.functions.program import parse
 from attnhub.plugin import Problem
 
 from ..common.access import Layouts
@@ -13,10 +14,8 @@ from .config import Configs, InvariantConfigs, latent_columns
 
 class Prepared:
     def __init__(self, problem: Problem, family: Family, num_sms: int, tuned: dict[Kind, TileSet]) -> None:
-        has_functions = problem.score_mod or problem.block_mask
-        # Like dropout, a function needs registers for each score, so it takes the tiles that leave room for those.
         configs = InvariantConfigs if problem.batch_invariant else Configs
-        self.configs = configs(problem._replace(dropout_p=1.0) if has_functions else problem, family, num_sms, tuned)
+        self.configs = configs(_with_features_for_functions(problem), family, num_sms, tuned)
         self.features = binder_for(problem, family)
         self.layouts = Layouts(problem)
         self.launcher = launcher_for(problem, self.features.fixed_traits)
@@ -28,3 +27,14 @@ class Prepared:
         self.group = problem.heads // problem.kv_heads
         self.is_packed, self.needs_lse = problem.call == "packed" or problem.packed_queries, problem.needs_lse
         self.appender = Appender(problem, self.layouts) if problem.appends else None
+
+
+def _with_features_for_functions(problem: Problem) -> Problem:
+    """A call with a function takes the tiles of the features that cost the same.
+
+    Like dropout, it needs registers for each score. Like a mask tensor, a lookup for each score needs shared memory in
+    every stage of the pipeline, and above head dim 128 the other tiles leave none.
+    """
+    if problem.score_mod and max(problem.dim, problem.dim_v) > 128 and parse(problem.score_mod).loads_per_score():
+        problem = problem._replace(mask_shape=(1, 1, 1, 1))
+    return problem._replace(dropout_p=1.0) if problem.score_mod or problem.block_mask else problem
