@@ -40,7 +40,7 @@ _TEMPLATES = {
     **dict.fromkeys(("cast", "detach", "result"), "{}"),
     "neg": "{} * -1", "where": "tl.where({}, {}, {})", "pow": "steps.power({}, {})",
     "sqrt": "tl.sqrt({})", "log": f"steps.log2({{}}) * {math.log(2)}",
-    "lowest": "tl.min({}, 1, keep_dims=True)", "highest": "tl.max({}, 1, keep_dims=True)",
+    "lowest": "tl.min({}, 2, keep_dims=True)", "highest": "tl.max({}, 2, keep_dims=True)",
 }  # fmt: skip
 # Those above may miss by an ulp or two, and so put i / 48 on the wrong side of a whole number.
 _EXACT = {
@@ -82,7 +82,7 @@ def mask_function(text: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def bounds_function(text: str) -> Any:
-    """Each row of i and of j holds the tokens of a block. It returns the results of `with_bounds`, in a column."""
+    """The results of `with_bounds`, for i of shape (rows, 1, BLOCK) and j of shape (1, columns, BLOCK)."""
     program = with_bounds(text)
     return _compiled("b, h, i, j, C", [*_Writer(text, program).lines(), "return v{}, v{}".format(*program.results)])
 

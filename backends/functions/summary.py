@@ -13,7 +13,7 @@ from ..common.launch import Launcher, ceil_div
 from .codegen import bounds_function, mask_function, values_of
 
 _BLOCK, _KEEPS, _HIDES = tl.constexpr(BLOCK), tl.constexpr(KEEPS), tl.constexpr(HIDES)
-_STEPS = 16  # blocks of a row in one program
+_SIDE = tl.constexpr(8)  # of a program's square of blocks, whose rows and columns share the work for each token
 _launcher = Launcher()
 
 
@@ -31,38 +31,33 @@ def _summary(keeps_some: tl.tensor, keeps_all: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["heads", "seq_q", "seq_k"])
 def summarize_kernel(
     Blocks: tl.tensor, values: tl.tuple, heads: tl.tensor, seq_q: tl.tensor, seq_k: tl.tensor, MASK: tl.constexpr,
-    BOUNDS: tl.constexpr, STEPS: tl.constexpr,
+    BOUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = tl.cdiv(seq_q, _BLOCK), tl.cdiv(seq_k, _BLOCK)
-    row, first = tl.program_id(0) // tl.cdiv(columns, STEPS), tl.program_id(0) % tl.cdiv(columns, STEPS) * STEPS
-    b, h, i = row // rows // heads, row // rows % heads, _tokens(row % rows, seq_q)
-    Blocks += row.to(tl.int64) * columns + first
+    down, across, square = tl.cdiv(rows, _SIDE), tl.cdiv(columns, _SIDE), tl.program_id(0)
+    plane, top, left = square // across // down, square // across % down * _SIDE, square % across * _SIDE
+    b, h = plane // heads, plane % heads
+    Blocks += (plane.to(tl.int64) * rows + top) * columns + left
 
-    steps = tl.arange(0, STEPS)[:, None]
-    keeps_all, may_keep = BOUNDS(b, h, i[None, :], _tokens(first + steps, seq_k), values)
-    exists, is_open = first + steps < columns, may_keep & ~keeps_all
-    tl.store(Blocks + steps, _summary(may_keep, keeps_all), exists & ~is_open)
+    y, x = tl.arange(0, _SIDE)[:, None, None], tl.arange(0, _SIDE)[None, :, None]
+    keeps_all, may_keep = BOUNDS(b, h, _tokens(top + y, seq_q), _tokens(left + x, seq_k), values)
+    exists, is_open = (top + y < rows) & (left + x < columns), may_keep & ~keeps_all
+    tl.store(Blocks + y * columns + x, _summary(may_keep, keeps_all), exists & ~is_open)
 
-    open_steps = tl.sum((exists & is_open).to(tl.int32) << steps)  # a bit for each
-    if open_steps != 0:
-        for step in range(STEPS):
-            if open_steps >> step & 1:
-                is_kept = MASK(b, h, 0, 0, i[:, None], _tokens(first + step, seq_k)[None, :], values)
-                kept = tl.sum(is_kept.to(tl.int32) + tl.zeros([_BLOCK, _BLOCK], tl.int32))
-                tl.store(Blocks + step, _summary(kept > 0, kept == _BLOCK * _BLOCK))
+    open_blocks = tl.sum((exists & is_open).to(tl.int64) << (y * _SIDE + x))  # a bit for each
+    if open_blocks != 0:
+        for row in range(_SIDE):
+            for column in range(_SIDE):
+                if open_blocks >> (_SIDE * row + column) & 1:
+                    i, j = _tokens(top + row, seq_q)[:, None], _tokens(left + column, seq_k)[None, :]
+                    kept = tl.sum(MASK(b, h, 0, 0, i, j, values).to(tl.int32) + tl.zeros([_BLOCK, _BLOCK], tl.int32))
+                    tl.store(Blocks + row * columns + column, _summary(kept > 0, kept == _BLOCK * _BLOCK))
 
 
 def summarize(mask: BlockMask) -> None:
     """Fills `mask.blocks`, which must not be empty, on the current device."""
     batches, heads, rows, columns = mask.blocks.shape
-    values, grid = values_of(mask.function), (batches * heads * rows * ceil_div(columns, _STEPS), 1, 1)
-    arguments = (
-        mask.blocks,
-        values,
-        heads,
-        *mask.shape[2:],
-        mask_function(mask.text),
-        bounds_function(mask.text),
-        _STEPS,
-    )
+    values = values_of(mask.function)
+    grid = batches * heads * ceil_div(rows, _SIDE.value) * ceil_div(columns, _SIDE.value), 1, 1
+    arguments = mask.blocks, values, heads, *mask.shape[2:], mask_function(mask.text), bounds_function(mask.text)
     _launcher.launch(summarize_kernel, grid, arguments, mask.blocks.get_device(), (mask.text, traits(values)))

@@ -38,7 +38,7 @@ def test_a_function_and_its_tensor_give_exact_blocks(seed):
 
 
 @pytest.mark.skipif(not PORTABLE, reason="needs Triton")
-@pytest.mark.parametrize(("seed", "shape"), [(0, SHAPE), (1, SHAPE), (5, SHAPE), (3, (1, 1, 65, 1100))])
+@pytest.mark.parametrize(("seed", "shape"), [(0, SHAPE), (1, SHAPE), (5, SHAPE), (3, (1, 2, 520, 1100))])
 def test_the_kernel_gives_exact_blocks(seed, shape):
     from attnhub.backends.functions.summary import summarize
 
