@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::attnhub.BackendFailureWarning")
 # Interpreted, triton-rocm is triton-cuda with other tiles. So a sample of the cases will do.
 ROCM_SAMPLE = {
     "causal", "two-sided-window", "bias-and-mask", "dim-128", "dim-256", "dim-512", "narrow-values-float32",
-    "widest-float32", "packed-window", "decode-long-sinks", "decode-widest", "cache-everything",
+    "widest-float32", "dropout", "packed-window", "decode-long-sinks", "decode-widest", "cache-everything",
 }  # fmt: skip
 
 
