@@ -1,6 +1,5 @@
 """What the portable kernels' host code works out once for a problem. None of it depends on the problem's sizes."""
 
-from attnhub.functions.program import parse
 from attnhub.plugin import Problem
 
 from ..common.access import Layouts
@@ -32,9 +31,9 @@ class Prepared:
 def _with_features_for_functions(problem: Problem) -> Problem:
     """A call with a function takes the tiles of the features that cost the same.
 
-    Like dropout, it needs registers for each score. Like a mask tensor, a lookup for each score needs shared memory in
-    every stage of the pipeline, and above head dim 128 the other tiles leave none.
+    Like dropout, it needs registers for each score. Like a mask tensor, the gradient of a tensor that it reads needs
+    shared memory for each score, and above head dim 128 the other tiles leave none.
     """
-    if problem.score_mod and max(problem.dim, problem.dim_v) > 128 and parse(problem.score_mod).loads_per_score():
+    if problem.score_mod_grad and max(problem.dim, problem.dim_v) > 128:
         problem = problem._replace(mask_shape=(1, 1, 1, 1))
     return problem._replace(dropout_p=1.0) if problem.score_mod or problem.block_mask else problem
