@@ -44,6 +44,7 @@ def test_a_capture_may_be_the_first_call_on_its_backend():
     case = Case("cache", (64,) * 4, (4000,) * 4, 32, 8, causal=True, page_size=16, append=True, finite_cache=True)
     inputs = Inputs(case, DEVICE)
     q, k, v, keywords = inputs.q, inputs.k, inputs.v, inputs.keywords | {"return_lse": False}
+    keywords["backend"] = "auto,-triton-hopper"  # which would win in a graph and out of one
     with attnhub.record() as decisions:
         graph, out = captured(lambda: attnhub.kvcache_attention(q, k, v, **keywords))
     assert [decision.forward for decision in decisions] == ["triton-cuda", "fa3"]
