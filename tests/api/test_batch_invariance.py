@@ -116,6 +116,25 @@ def test_a_bias_and_a_mask_keep_a_tokens_bits_at_any_length():
     assert all(map(torch.equal, first(length), first(length - 7)))
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256, 512])
+def test_a_learned_score_function_keeps_the_shape_of_the_forward_tile(dim, dtype):
+    """Its gradient may move a call to another row of tiles. A tile's stages change no bit."""
+    from attnhub.api.explain import checked_call
+    from attnhub.backends.common.tiles import families
+    from attnhub.backends.triton.prepared import Prepared
+
+    def shapes(learns):
+        q = torch.empty(1, 1024, 4, dim, dtype=dtype, device="meta", requires_grad=learns)
+        table = torch.empty(1024, device="meta", requires_grad=learns)
+        keywords = {"score_mod": lambda score, b, h, i, j: score + table[j - i], "batch_invariant": True}
+        problem = checked_call(q, q, q, keywords)[0]
+        assert problem.score_mod_grad == learns
+        return [Prepared(problem, each, 100, {}).configs.forward(problem)[0].tile[:3] for each in families().values()]
+
+    assert shapes(learns=True) == shapes(learns=False)
+
+
 def test_dropout_is_refused():
     with pytest.raises(ValueError, match="depends on the batch"):
         attnhub.attention(*torch.ones(3, 1, 4, 2, 16), dropout_p=0.1, batch_invariant=True)
